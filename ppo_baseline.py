@@ -1,0 +1,1281 @@
+"""The PPO baselines of the EAPO paper (arXiv 2407.18143), on MuJoCo and on Procgen.
+
+One critic; the networks, PopArt and every common setting are EAPO's, so that a comparison
+isolates the method. --ent-coef adds the usual entropy bonus to the loss. --tau instead trains
+on the entropy-augmented reward r - tau * log pi. Logged returns are always the raw rewards.
+
+    python ppo_baseline.py --env-id Ant-v4 --ent-coef 0.001
+    python ppo_baseline.py --env-id Ant-v4 --tau 0.05
+    python ppo_baseline.py --env-id starpilot --ent-coef 0.01
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import difflib
+import fcntl
+import hashlib
+import importlib.metadata
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import shlex
+import signal
+import sys
+import time
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from tqdm import tqdm
+
+with contextlib.suppress(OSError):  # MuJoCo can render only if EGL is loaded before envpool
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+import envpool
+
+# ---------------------------------------- Settings ----------------------------------------
+
+
+def number(kind: type, allowed: str, accepts: Callable[[float], bool]) -> Any:
+    """A flag type that reads 1e7 and 10_000_000, and refuses what `accepts` does not."""
+
+    def parse(words: list[str]) -> Any:
+        value = float(words[0].replace(",", "_") if kind is int else words[0])
+        if not (math.isfinite(value) and kind(value) == value and accepts(value)):
+            raise ValueError(f"{words[0]} is not {allowed}")
+        return kind(value)
+
+    return tyro.constructors.PrimitiveConstructorSpec(
+        1, kind.__name__.upper(), parse, lambda x: isinstance(x, int | float), lambda x: [str(x)]
+    )
+
+
+Count = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
+Whole = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
+Positive = Annotated[float, number(float, "above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, number(float, "0 or more", lambda x: x >= 0)]
+Fraction = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+CORES = len(os.sched_getaffinity(0))
+
+PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
+    "total_timesteps": 25_000_000,
+    "learning_rate": 5e-4,
+    "num_envs": 64,
+    "update_epochs": 3,
+    "gamma": 0.995,
+    "gae_lambda": 0.8,
+    "clip_coef": 0.1,
+    "max_grad_norm": 0.5,
+}
+TUNED_CONTINUOUS = {
+    "learning_rate": 5e-4,
+    "anneal_lr": True,
+    "squash": True,
+}
+TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
+
+
+@dataclasses.dataclass
+class Args:
+    env_id: str = "HalfCheetah-v4"
+    """an envpool or gymnasium id, or a Procgen game, which brings the paper's Procgen defaults"""
+    seed: Whole = 1
+    """seeds the weights, the sampling and every environment"""
+    exp_name: str = Path(__file__).stem
+    """names this method in run folders, wandb and reports"""
+    total_timesteps: Count = 10_000_000
+    """environment steps to train for, rounded up to whole rollouts"""
+    preset: Literal["paper", "tuned"] = "paper"
+    """the set of defaults; those shown here are the paper's for MuJoCo"""
+
+    # The two ways to encourage entropy
+    ent_coef: NonNegative = 0.0
+    """the entropy bonus; the paper tries 0.01, 0.001 and 0.0001"""
+    tau: NonNegative = 0.0
+    """the temperature of the entropy reward; the paper uses 0.05"""
+
+    # PPO
+    learning_rate: NonNegative = 5e-5
+    """Adam's learning rate"""
+    anneal_lr: bool = False
+    """lower the learning rate linearly to 0"""
+    num_envs: Count = 32
+    """parallel environments"""
+    num_steps: Count = 256
+    """steps per environment in a rollout"""
+    num_minibatches: Count = 8
+    """minibatches per epoch"""
+    update_epochs: Count = 10
+    """passes over each rollout"""
+    gamma: Fraction = 0.99
+    """the reward discount"""
+    gae_lambda: Fraction = 0.95
+    """lambda of the reward GAE"""
+    norm_adv: bool = True
+    """standardise the advantage in each minibatch"""
+    clip_coef: Positive = 0.15
+    """the surrogate's clip range"""
+    vf_coef: NonNegative = 0.5
+    """c1: the weight of the critic's loss"""
+    max_grad_norm: Positive = 1.0
+    """gradients are clipped to this norm"""
+    target_kl: Positive | None = None
+    """skip the remaining epochs once an epoch's mean KL passes this"""
+    popart_beta: Fraction = 0.03
+    """the step size of PopArt's moving averages; 0 turns PopArt off"""
+
+    # Continuous control only
+    actor_width: Count = 256
+    """units in each of the policy's two hidden layers"""
+    critic_width: Count = 512
+    """units in each of the critic's two hidden layers"""
+    squash: bool = False
+    """fit actions to their bounds with tanh, and use that exact density, instead of clipping"""
+
+    # Procgen only
+    num_levels: Whole = 200
+    """how many levels to train on; 0 means all, which leaves none unseen"""
+    distribution_mode: str | None = None
+    """easy, hard, extreme, memory or exploration; by default the id's mode, or else easy"""
+
+    width_multiplier: Count = 1
+    """scales the CNN's 16, 32 and 32 channels"""
+    average_pool: bool = False
+    """average the last feature map over space instead of flattening it"""
+
+    # The run. These flags and --total-timesteps may change when it resumes.
+    run_dir: str | None = None
+    """the run's folder, resumed if it exists; by default a new one under runs/"""
+    evaluate: bool = False
+    """score the checkpoint in --run-dir instead of training"""
+    num_evals: Whole = 10
+    """evenly spaced evaluations, the last at the end"""
+    eval_episodes: Count = 100
+    """episodes in each evaluation"""
+    eval_max_steps: Count = 10_000
+    """an evaluation episode that has not ended by itself is cut here"""
+    capture_video: bool = False
+    """record one episode of the final policy"""
+    checkpoint_seconds: NonNegative = 15.0
+    """time between checkpoints, which is also when wandb gets its rows"""
+    track: bool = False
+    """log to wandb as well as to the run's folder"""
+    wandb_project_name: str = "eapo"
+    """the wandb project"""
+    wandb_entity: str | None = None
+    """the wandb team or user"""
+    cuda: bool = True
+    """use the GPU if there is one"""
+    compile: bool = True
+    """on CUDA, run the policy and the loss through torch.compile"""
+    cudagraphs: bool = True
+    """on CUDA, replay acting and updating as CUDA graphs"""
+    bf16: bool = True
+    """run the CNN in bfloat16 if the GPU or CPU has it; the heads and the loss stay float32"""
+    torch_deterministic: bool = True
+    """use deterministic kernels, so that a seed fixes the weights"""
+    num_threads: Count = CORES
+    """CPU threads; by default the cores that this process may use"""
+
+    @property
+    def procgen(self) -> bool:
+        return split_procgen_id(self.env_id)[0] in GAMES
+
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that depend on the preset and the task. A flag that is given beats them."""
+        if self.procgen:
+            return PAPER_PROCGEN | (TUNED_PROCGEN if self.preset == "tuned" else {})
+        return TUNED_CONTINUOUS if self.preset == "tuned" else {}
+
+    def resolve(self) -> None:
+        if self.procgen:
+            resolve_procgen(self)
+            unused = ["actor_width", "critic_width", "squash"]
+        else:
+            self.env_id = continuous_id(self.env_id)
+            unused = ["num_levels", "distribution_mode", "width_multiplier", "average_pool"]
+        for name in unused:
+            require(
+                getattr(self, name) == getattr(Args, name),
+                f"--{name.replace('_', '-')} does not apply to {self.env_id}",
+            )
+        check_minibatches(self)
+
+
+RUN_FLAGS = {  # every other flag is a setting: it defines the experiment
+    *("total_timesteps", "run_dir", "evaluate", "num_evals", "eval_episodes", "eval_max_steps"),
+    *("capture_video", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
+    *("cuda", "compile", "cudagraphs", "bf16", "torch_deterministic", "num_threads"),
+}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Parse twice: the first pass finds the task and preset, which set the second's defaults."""
+    typed = tyro.cli(Args, args=argv, description=__doc__)
+    if typed.evaluate:
+        require(typed.run_dir, "--evaluate needs --run-dir")
+        saved = read_config(Path(typed.run_dir or ""))["args"]
+        kept = vars(typed).keys() - RUN_FLAGS | {"eval_episodes", "eval_max_steps"}
+        defaults = {name: saved[name] for name in kept if name in saved}
+    else:
+        defaults = typed.defaults()
+    args = tyro.cli(Args, args=argv, default=Args(**defaults))
+    args.cuda &= torch.cuda.is_available()
+    args.compile &= args.cuda
+    args.cudagraphs &= args.cuda
+    args.resolve()
+    return args
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise SystemExit(f"error: {message}")
+
+
+def check_minibatches(args: Args) -> None:
+    size, left_over = divmod(args.num_envs * args.num_steps, args.num_minibatches)
+    require(
+        not left_over,
+        f"--num-minibatches {args.num_minibatches} does not divide "
+        f"--num-envs {args.num_envs} x --num-steps {args.num_steps}",
+    )
+    require(size > 1, f"--num-minibatches {args.num_minibatches} leaves one sample in each")
+
+
+# -------------------------------------- Environments --------------------------------------
+
+EnvFactory = Callable[..., Any]  # (seeds, render_mode=None) -> one environment per seed
+STREAMS = ["torch", "train", "eval", "video"]
+
+
+def draw_seeds(seed: int, stream: str, step: int, count: int) -> list[int]:
+    """Unrelated int32 seeds for each run, purpose and resume. `seed + i` would overlap."""
+    sequence = np.random.SeedSequence([seed, STREAMS.index(stream), step])
+    return (sequence.generate_state(count) >> 1).tolist()
+
+
+def continuous_id(env_id: str) -> str:
+    """The registered spelling of an id."""
+    if ":" in env_id or env_id in gym.registry:
+        return env_id
+    known = {name.lower(): name for name in [*gym.registry, *envpool.list_all_envs()]}
+    if env_id.lower() not in known:
+        near = [known[name] for name in difflib.get_close_matches(env_id.lower(), known, n=5)]
+        require(False, f"unknown --env-id {env_id}. Nearest ids: {', '.join(near) or 'none'}")
+    return known[env_id.lower()]
+
+
+def make_continuous_envs(args: Args, seeds: list[int], render_mode: str | None = None) -> Any:
+    envs: Any
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    try:
+        if args.env_id in envpool.list_all_envs():
+            options |= {"env_seed": seeds, "num_threads": min(args.num_threads, len(seeds))}
+            envs = envpool.make_gymnasium(args.env_id, num_envs=len(seeds), **options)
+        else:
+            if os.getcwd() not in sys.path:  # where my_module is likely to be
+                sys.path.append(os.getcwd())
+            envs = gym.make_vec(args.env_id, len(seeds), "sync", **options)
+            envs.reset(seed=seeds)
+    except (gym.error.Error, ImportError) as error:
+        raise SystemExit(f"error: cannot make {args.env_id}: {error}") from error
+    spaces = {"actions": envs.single_action_space, "observations": envs.single_observation_space}
+    for role, space in spaces.items():
+        require(
+            isinstance(space, gym.spaces.Box) and len(space.shape) == 1,
+            f"{args.env_id} has {type(space).__name__} {role} of shape {space.shape}. "
+            "This script needs flat continuous vectors, not discrete values, images or dicts",
+        )
+    return envs
+
+
+GAMES = (
+    *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
+    *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
+)
+LEVELS = 2**31 - 1
+
+
+def split_procgen_id(env_id: str) -> tuple[str, str | None]:
+    """The game and the mode in an id: ("starpilot", "easy") for StarpilotEasy-v0."""
+    name = re.sub(r"[-_ ]|v0$", "", env_id.lower())
+    mode = re.search(r"(easy|hard|extreme|memory|exploration)$", name)
+    return (name[: mode.start()], mode[0]) if mode else (name, None)
+
+
+def resolve_procgen(args: Args) -> None:
+    """Settle the id's spelling, the mode and the precision."""
+    game, id_mode = split_procgen_id(args.env_id)
+    near = difflib.get_close_matches(game, GAMES) or GAMES
+    require(game in GAMES, f"unknown Procgen game {args.env_id}. Try: {', '.join(near)}")
+    mode = (args.distribution_mode or id_mode or "easy").lower()
+    require(id_mode in (None, mode), f"{args.env_id} contradicts --distribution-mode {mode}")
+    args.env_id, args.distribution_mode = f"{game.title()}{mode.title()}-v0", mode
+    require(args.env_id in envpool.list_all_envs(), f"{game} has no --distribution-mode {mode}")
+    require(args.num_levels < LEVELS, f"--num-levels must be below {LEVELS}")
+    if args.cuda:
+        args.bf16 &= torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        args.bf16 &= torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
+def make_procgen_envs(
+    args: Args, seeds: list[int], render_mode: str | None = None, unseen: bool = False
+) -> Any:
+    """The training levels are those below --num-levels, and the unseen ones are all the rest."""
+    try:
+        return envpool.make_gymnasium(
+            args.env_id,
+            num_envs=len(seeds),
+            env_seed=seeds,
+            num_threads=min(args.num_threads, len(seeds)),
+            start_level=args.num_levels if unseen else 0,
+            num_levels=LEVELS - args.num_levels if unseen else args.num_levels,
+            channel_first=False,
+            render_mode=render_mode,
+        )
+    except ImportError as error:
+        raise SystemExit("error: Procgen needs Qt 5: sudo apt-get install libqt5gui5") from error
+
+
+def procgen_suites(args: Args) -> dict[str, EnvFactory]:
+    make_envs = partial(make_procgen_envs, args)
+    return {"eval": partial(make_envs, unseen=True), "eval_train": make_envs}
+
+
+def clip_actions(actions: np.ndarray, space: gym.Space) -> np.ndarray:
+    """What the environment gets. The loss keeps the unclipped action."""
+    if isinstance(space, gym.spaces.Box):
+        return actions.astype(space.dtype).clip(space.low, space.high)
+    return actions
+
+
+class Episodes:
+    """Steps the training environments and keeps the score of each episode.
+
+    An episode's last step returns its final observation. The step after it is a filler: it
+    ignores the action, pays nothing and returns the next episode's first observation.
+    """
+
+    def __init__(self, envs: Any) -> None:
+        self.envs = envs
+        self.obs = envs.reset()[0]
+        self.ended = np.zeros(len(self.obs), bool)  # the next step of these is a filler
+        self.returns, self.lengths = np.zeros((2, len(self.obs)))
+        self.finished: list[tuple[float, float]] = []
+        self.seconds = 0.0
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns reward, terminated, truncated and real (not a filler), each [N]."""
+        actions, start = clip_actions(actions, self.envs.single_action_space), time.perf_counter()
+        self.obs, reward, terminated, truncated, _ = self.envs.step(actions)
+        self.seconds += time.perf_counter() - start
+        if not math.isfinite(reward.sum()):
+            raise FloatingPointError("the environment returned a non-finite reward")
+        real, self.ended = ~self.ended, terminated | truncated
+        self.returns += reward
+        self.lengths += real
+        for i in self.ended.nonzero()[0]:
+            self.finished.append((self.returns[i], self.lengths[i]))
+            self.returns[i] = self.lengths[i] = 0
+        return reward, terminated, truncated, real
+
+    def pop_metrics(self) -> dict[str, float]:
+        """Covers the time since the last call."""
+        metrics = {"charts/episodes": len(self.finished), "time/simulator": self.seconds}
+        if self.finished:
+            mean_return, mean_length = np.mean(self.finished, axis=0)
+            metrics |= {
+                "charts/episodic_return": mean_return,
+                "charts/episodic_length": mean_length,
+            }
+        self.finished, self.seconds = [], 0.0
+        return metrics
+
+
+# ---------------------------------------- Networks ----------------------------------------
+# Shapes: T steps, N environments, B samples, A action dimensions, K critic outputs.
+
+
+def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(
+        orthogonal(nn.Linear(inputs, width), math.sqrt(2)),
+        nn.ReLU(inplace=True),
+        orthogonal(nn.Linear(width, width), math.sqrt(2)),
+        nn.ReLU(inplace=True),
+    )
+
+
+class PopArt(nn.Module):
+    """A linear layer that predicts normalised targets, with statistics for each output."""
+
+    def __init__(self, inputs: int, outputs: int, beta: float) -> None:
+        super().__init__()
+        self.beta = beta
+        self.linear = orthogonal(nn.Linear(inputs, outputs), 1.0)
+        self.mean = nn.Buffer(torch.zeros(outputs))
+        self.var = nn.Buffer(torch.zeros(outputs))
+        self.std = nn.Buffer(torch.ones(outputs))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Predictions [B, K] in the targets' own units."""
+        return self.linear(features) * self.std + self.mean
+
+    @torch.no_grad()
+    def update(self, targets: Tensor) -> None:
+        """Move the statistics towards targets [B, K], and the layer so that no prediction moves."""
+        if self.beta == 0 or len(targets) == 0:
+            return
+        shift = targets.mean(0) - self.mean
+        self.var.lerp_(targets.var(0, correction=0) + (1 - self.beta) * shift**2, self.beta)
+        std = self.var.sqrt().clamp(min=1e-4)
+        self.linear.weight.mul_((self.std / std)[:, None])
+        self.linear.bias.mul_(self.std).sub_(self.beta * shift).div_(std)
+        self.mean.add_(self.beta * shift)
+        self.std.copy_(std)
+
+
+class ObservationNorm(nn.Module):
+    """Standardises by the mean and variance of all observations so far, and clips to +-10."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+
+    def update(self, obs: Tensor) -> None:
+        self.count.add_(len(obs))
+        weight, shift = len(obs) / self.count, obs.mean(0) - self.mean
+        self.var.lerp_(obs.var(0, correction=0) + (1 - weight) * shift**2, weight)
+        self.mean.add_(weight * shift)
+
+
+class Squash(nn.Module):
+    """Maps the real line onto the action bounds with tanh."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        low, high = torch.tensor(np.stack([space.low, space.high]), dtype=torch.float32)
+        require((high - low).log().isfinite().all(), f"tanh needs finite bounds, not {space}")
+        self.centre = nn.Buffer((high + low) / 2)
+        self.radius = nn.Buffer((high - low) / 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.centre + self.radius * x.tanh()
+
+    def log_slope(self, x: Tensor) -> Tensor:
+        """log |det d forward / dx|, [B]. This form of log(1 - tanh^2) never saturates."""
+        return (self.radius.log() + 2 * (math.log(2) - x - F.softplus(-2 * x))).sum(-1)
+
+
+class GaussianAgent(nn.Module):
+    """A Gaussian policy with a state-dependent sigma, and a separate critic with K outputs."""
+
+    def __init__(self, envs: Any, args: Args, num_critics: int) -> None:
+        super().__init__()
+        (obs_size,), space = envs.single_observation_space.shape, envs.single_action_space
+        self.obs_norm = ObservationNorm(obs_size)
+        self.actor = mlp(obs_size, args.actor_width)
+        self.actor_head = orthogonal(nn.Linear(args.actor_width, 2 * space.shape[0]), 0.01)
+        self.critic = mlp(obs_size, args.critic_width)
+        self.critic_head = PopArt(args.critic_width, num_critics, args.popart_beta)
+        self.squash = Squash(space) if args.squash else None
+
+        mean_bias, sigma_bias = self.actor_head.bias.data.chunk(2)
+        sigma_bias.fill_(math.log(math.expm1(math.exp(-1))))  # sigma starts at 1/e
+        if not args.squash:  # start near 0, but inside the bounds, where actions have an effect
+            mean_bias.copy_(torch.as_tensor(np.clip(0, space.low, space.high)))
+
+    def heads(self, obs: Tensor) -> tuple[torch.distributions.Normal, Tensor]:
+        x = self.obs_norm(obs)
+        mean, sigma = self.actor_head(self.actor(x)).chunk(2, dim=-1)  # [B, A] each
+        policy = torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
+        return policy, self.critic_head(self.critic(x))
+
+    def log_prob(self, policy: torch.distributions.Normal, action: Tensor) -> Tensor:
+        log_prob = policy.log_prob(action).sum(-1)
+        return log_prob - self.squash.log_slope(action) if self.squash else log_prob
+
+    def act(self, obs: Tensor) -> tuple[Tensor, ...]:
+        """The action for the environment, log pi [B], the unsquashed sample, values [B, K]."""
+        policy, values = self.heads(obs)
+        action = policy.rsample()  # sample() waits for the GPU, which a CUDA graph cannot do
+        env_action = self.squash(action) if self.squash else action
+        return env_action, self.log_prob(policy, action), action, values
+
+    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
+        policy, values = self.heads(obs)
+        entropy = policy.entropy().sum(-1)
+        if self.squash:  # no closed form: estimate it at the action, reparameterised
+            noise = ((action - policy.loc) / policy.scale).detach()
+            entropy = entropy + self.squash.log_slope(policy.loc + policy.scale * noise)
+        return self.log_prob(policy, action), entropy, values
+
+
+def with_filter_norm(layer: nn.Conv2d | nn.Linear, norm: float) -> nn.Module:
+    """Zero the biases and scale each filter to the given norm."""
+    weight = layer.weight.data
+    weight.copy_(norm * F.normalize(weight.flatten(1)).view_as(weight))
+    layer.get_parameter("bias").data.zero_()
+    return layer
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = with_filter_norm(nn.Conv2d(channels, channels, 3, padding=1), 6**-0.25)
+        self.second = with_filter_norm(nn.Conv2d(channels, channels, 3, padding=1), 6**-0.25)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu())
+
+
+class ImpalaAgent(nn.Module):
+    """A categorical policy and a critic with K outputs, on one IMPALA CNN."""
+
+    def __init__(self, envs: Any, args: Args, num_critics: int) -> None:
+        super().__init__()
+        height, width, channels = envs.single_observation_space.shape
+        self.bf16, self.average_pool = args.bf16, args.average_pool
+        self.cnn = nn.Sequential()
+        for stack_width in 16, 32, 32:
+            inputs, channels = channels, stack_width * args.width_multiplier
+            self.cnn.append(with_filter_norm(nn.Conv2d(inputs, channels, 3, padding=1), 1.0))
+            self.cnn.append(nn.MaxPool2d(3, stride=2, padding=1))
+            self.cnn.extend([ResidualBlock(channels), ResidualBlock(channels)])
+        self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        cells = 1 if args.average_pool else math.ceil(height / 8) * math.ceil(width / 8)
+        self.hidden = with_filter_norm(nn.Linear(cells * channels, 256), 1.4)
+        self.actor_head = orthogonal(nn.Linear(256, int(envs.single_action_space.n)), 0.01)
+        self.critic_head = PopArt(256, num_critics, args.popart_beta)
+
+    def features(self, obs: Tensor) -> Tensor:
+        """From uint8 frames [B, H, W, 3] to float32 features [B, 256]."""
+        with torch.autocast(obs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            x = self.cnn(obs.permute(0, 3, 1, 2) / 255).relu().permute(0, 2, 3, 1)  # [B, h, w, C]
+            x = self.hidden(x.mean((1, 2)) if self.average_pool else x.flatten(1))
+        return x.float().relu()
+
+    def heads(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """log pi of every action [B, A], and values [B, K]."""
+        features = self.features(obs)
+        return self.actor_head(features).log_softmax(-1), self.critic_head(features)
+
+    def log_prob(self, log_pi: Tensor, action: Tensor) -> Tensor:
+        """A masked sum, because the deterministic gradient of gather() is slow on CUDA."""
+        taken = action[:, None] == torch.arange(log_pi.shape[-1], device=action.device)
+        return (log_pi * taken).sum(-1)
+
+    def act(self, obs: Tensor) -> tuple[Tensor, ...]:
+        """The action for the environment, log pi [B], the action to store, values [B, K]."""
+        log_pi, values = self.heads(obs)
+        gumbel = -(-torch.rand_like(log_pi).log()).log()
+        action = (log_pi + gumbel).argmax(-1)  # an exact sample from pi
+        return action, self.log_prob(log_pi, action), action, values
+
+    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
+        log_pi, values = self.heads(obs)
+        return self.log_prob(log_pi, action), -(log_pi.exp() * log_pi).sum(-1), values
+
+
+Agent = GaussianAgent | ImpalaAgent
+
+# --------------------------------------- Advantages ---------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What the advantages are computed from, on the host."""
+
+    rewards: np.ndarray  # [T, N]
+    terminated: np.ndarray  # [T, N]
+    truncated: np.ndarray  # [T, N]
+    log_probs: np.ndarray  # [T, N]
+    values: np.ndarray  # [T + 1, N, K]
+
+
+def gae(rollout: Rollout, rewards: np.ndarray, gamma: list[float], lam: list[float]) -> np.ndarray:
+    """Generalised advantage estimation (Eq. 15) on K reward streams at once, [T, N, K].
+
+    After an episode's last step, values[t + 1] is that of its final observation. A time-out
+    bootstraps from it and a termination does not; both cut the trace.
+    """
+    alive = ~rollout.terminated[..., None]
+    decay = np.multiply(gamma, lam) * (alive & ~rollout.truncated[..., None])
+    advantages = rewards + np.array(gamma) * alive * rollout.values[1:] - rollout.values[:-1]
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return advantages
+
+
+def ppo_advantages(rollout: Rollout, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """The advantage [T, N] and the critic's targets [T, N, 1], for the reward r - tau * log pi."""
+    rewards = rollout.rewards - args.tau * rollout.log_probs
+    advantages = gae(rollout, rewards[..., None], [args.gamma], [args.gae_lambda])
+    return advantages[..., 0], advantages + rollout.values[:-1]
+
+
+# ------------------------------------------ Loss ------------------------------------------
+
+
+class Batch(NamedTuple):
+    """What the loss reads, on the device: [T, N, ...] as stored, [B, ...] in a minibatch."""
+
+    obs: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    values: Tensor  # [..., K], as predicted during the rollout
+    targets: Tensor  # [..., K]
+    advantages: Tensor
+    real: Tensor  # False on filler steps
+
+
+def real_mean(x: Tensor, real: Tensor) -> Tensor:
+    """The mean over real steps. Masking keeps the shapes fixed, as a CUDA graph needs."""
+    return (x * real).sum() / real.sum().clamp(min=1)
+
+
+def clipped_surrogate(log_probs: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """PPO's policy loss (minus Eq. 18) and its diagnostics."""
+    advantages, real = batch.advantages, batch.real
+    if args.norm_adv:
+        advantages = (advantages - real_mean(advantages, real)) * real
+        variance = advantages.square().sum() / (real.sum() - 1).clamp(min=1)
+        advantages = advantages / (variance.sqrt() + 1e-8)
+    log_ratio = (log_probs - batch.log_probs) * real
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    return {
+        "policy_loss": -real_mean(torch.min(ratio * advantages, clipped * advantages), real),
+        "approx_kl": real_mean(ratio - 1 - log_ratio, real),
+        "clipfrac": real_mean(ratio != clipped, real),
+    }
+
+
+def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss to minimise, and the terms to log."""
+    log_probs, entropy, values = agent(batch.obs, batch.actions)
+    errors = ((values - batch.targets) / agent.critic_head.std).square()  # [B, 1], normalised
+    terms = clipped_surrogate(log_probs, batch, args)
+    terms["value_loss"] = real_mean(errors[:, 0], batch.real)
+    terms["entropy"] = real_mean(entropy, batch.real)
+    bonus = args.ent_coef * terms["entropy"]
+    return terms["policy_loss"] + args.vf_coef * terms["value_loss"] - bonus, terms
+
+
+# ----------------------------------- Rollout and update -----------------------------------
+
+
+@torch.no_grad()
+def allocate_batch(agent: Agent, envs: Any, args: Args) -> Batch:
+    """Storage that is filled in place, so that a CUDA graph always finds it."""
+    obs = as_tensor(envs.reset()[0]).to(get_device(args))
+    _, log_prob, action, values = agent.act(obs)
+    examples = [obs, action, log_prob, values, values, log_prob, log_prob.bool()]
+    return Batch(*allocate(examples, (args.num_steps, args.num_envs), "--num-steps x --num-envs"))
+
+
+def collect_rollout(episodes: Episodes, act: Callable, batch: Batch) -> Rollout:
+    """Play T steps with the current policy and store them in `batch`."""
+    steps = []
+    for t in range(len(batch.obs)):
+        batch.obs[t], env_action, batch.log_probs[t], batch.actions[t], batch.values[t] = act(
+            as_tensor(episodes.obs)
+        )
+        steps.append(episodes.step(env_action.cpu().numpy()))
+    *_, last_values = act(as_tensor(episodes.obs))
+    values = torch.cat([batch.values, last_values[None]]).cpu().numpy()
+    rewards, terminated, truncated, real = map(np.stack, zip(*steps, strict=True))
+    batch.real.copy_(torch.from_numpy(real))
+    return Rollout(rewards, terminated, truncated, batch.log_probs.cpu().numpy(), values)
+
+
+def make_gradient_step(
+    loss_fn: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
+) -> Callable[[Tensor], dict[str, Tensor]]:
+    """One Adam step on the samples at the given indices."""
+    loss_fn = compiled(loss_fn, args)
+
+    def gradient_step(indices: Tensor) -> dict[str, Tensor]:
+        minibatch = Batch(*(x.flatten(0, 1)[indices] for x in batch))
+        loss, terms = loss_fn(agent, minibatch, args)
+        optimizer.zero_grad()
+        loss.backward()
+        terms["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+        optimizer.step()
+        return {name: term.detach() for name, term in terms.items()}
+
+    return graphed(gradient_step, args)
+
+
+def update(gradient_step: Callable, args: Args) -> dict[str, float]:
+    """Run the epochs of shuffled minibatches. Returns the mean of each logged term."""
+    history = []
+    for _ in range(args.update_epochs):
+        order = torch.randperm(args.num_envs * args.num_steps, device=get_device(args))
+        for indices in order.chunk(args.num_minibatches):
+            terms = gradient_step(indices)
+            history.append(torch.stack(list(terms.values())))
+        if args.target_kl is not None:
+            epoch = mean_losses(terms, history[-args.num_minibatches :])
+            if epoch["losses/approx_kl"] > args.target_kl:
+                break
+    return mean_losses(terms, history)
+
+
+def mean_losses(terms: dict[str, Tensor], history: list[Tensor]) -> dict[str, float]:
+    means = torch.stack(history).mean(0).tolist()
+    return {f"losses/{name}": mean for name, mean in zip(terms, means, strict=True)}
+
+
+def critic_metrics(batch: Batch, popart: PopArt) -> dict[str, float]:
+    """For each critic output: its fit, its PopArt statistics and the size of its advantage."""
+    metrics: dict[str, Tensor] = {}
+    targets, values = batch.targets[batch.real], batch.values[batch.real]
+    for k, prefix in enumerate(["", "entropy_"][: len(popart.std)]):
+        metrics[f"popart/{prefix}mean"] = popart.mean[k]
+        metrics[f"popart/{prefix}std"] = popart.std[k]
+        if len(targets) > 1:
+            spread = (targets - values)[:, k].std()
+            metrics[f"charts/{prefix}advantage_std"] = spread
+            if (variance := targets[:, k].var()) > 0:
+                metrics[f"losses/{prefix}explained_variance"] = 1 - spread**2 / variance
+    return {name: value.item() for name, value in metrics.items()}
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
+    rate = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+    optimizer.param_groups[0]["lr"].fill_(rate)
+    return rate
+
+
+# --------------------------------------- Evaluation ---------------------------------------
+
+
+def play_episodes(act: Callable, envs: Any, args: Args, poll: Callable) -> dict[str, float]:
+    """Score exactly one episode in each environment, so that short ones are not favoured."""
+    obs, space = envs.reset()[0].copy(), envs.single_action_space
+    everyone, playing = np.arange(len(obs)), np.ones(len(obs), bool)
+    actions = np.zeros((len(obs), *space.shape), space.dtype)
+    log_probs, returns, lengths, entropies = np.zeros((4, len(obs)))
+    pooled = not isinstance(envs, gym.vector.SyncVectorEnv)  # envpool can step a subset
+    for _ in range(args.eval_max_steps):
+        poll()
+        live = everyone[playing] if pooled else everyone
+        rows = everyone if args.cudagraphs else live  # a graph has one batch size
+        _, action, log_prob, *_ = act(as_tensor(obs[rows]))
+        actions[rows], log_probs[rows] = action.cpu().numpy(), log_prob.cpu().numpy()
+        step = partial(envs.step, env_id=live) if pooled else envs.step
+        obs[live], reward, terminated, truncated, _ = step(clip_actions(actions[live], space))
+        returns[live] += reward * playing[live]
+        lengths += playing
+        entropies -= log_probs * playing
+        playing[live] &= ~(terminated | truncated)
+        if not playing.any():
+            break
+    else:
+        tqdm.write(f"--eval-max-steps cut {playing.sum()} episodes short", file=sys.stderr)
+    return {
+        "episodic_return": returns.mean(),
+        "episodic_length": lengths.mean(),
+        "trajectory_entropy": entropies.mean(),
+    }
+
+
+def check_renderer(make_envs: EnvFactory) -> None:
+    """Fail before training rather than after it."""
+    try:
+        envs = make_envs([0], "rgb_array")
+        mujoco = any("mujoco" in base.__module__ for base in type(envs).__mro__)
+        require(
+            not mujoco or hasattr(ctypes.CDLL(None), "eglGetDisplay"),
+            "video needs EGL: sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri",
+        )
+        envs.reset()
+        Image.fromarray(envs.render()[0])
+    except Exception as error:
+        raise SystemExit(f"error: --capture-video cannot render this task: {error}") from error
+
+
+class Evaluator:
+    """Scores and films the stochastic policy, on environments and random numbers of its own."""
+
+    def __init__(self, agent: Any, suites: dict[str, EnvFactory], args: Args) -> None:
+        self.agent, self.suites, self.args = agent, suites, args
+        self.act = make_actor(agent.act, args)
+        if args.capture_video:
+            check_renderer(suites["eval"])
+
+    @contextlib.contextmanager
+    def own_randomness(self, stream: str, step: int, count: int) -> Iterator[list[int]]:
+        torch_seed, *env_seeds = draw_seeds(self.args.seed, stream, step, 1 + count)
+        with torch.random.fork_rng(devices=[0] if self.args.cuda else []):
+            torch.manual_seed(torch_seed)
+            yield env_seeds
+
+    def score(self, step: int, poll: Callable = lambda: None) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        with self.own_randomness("eval", step, self.args.eval_episodes) as seeds:
+            for suite, make_envs in self.suites.items():
+                scores = play_episodes(self.act, make_envs(seeds), self.args, poll)
+                metrics |= {f"{suite}/{name}": score for name, score in scores.items()}
+        return metrics
+
+    @torch.no_grad()
+    def film(self, folder: Path, step: int, poll: Callable = lambda: None) -> Path:
+        """Save the first 1,000 steps of one episode as a GIF."""
+        frames: list[Image.Image] = []
+        with self.own_randomness("video", step, 1) as seeds:
+            envs = self.suites["eval"](seeds, "rgb_array")
+            episode = Episodes(envs)
+            while len(frames) < 1000 and not episode.finished:
+                poll()
+                frames.append(ImageOps.contain(Image.fromarray(envs.render()[0]), (256, 256)))
+                action, *_ = self.agent.act(as_tensor(episode.obs).to(get_device(self.args)))
+                episode.step(action.cpu().numpy())
+        path = folder / "videos" / f"step-{step}.gif"
+        path.parent.mkdir(exist_ok=True)
+        frames[0].save(path, save_all=True, append_images=frames[1:], duration=40, loop=0)
+        return path
+
+
+def evaluate_saved_run(evaluator: Evaluator, args: Args) -> None:
+    folder = Path(args.run_dir or "")
+    refuse_changes(read_config(folder), args, allowed={"seed"})
+    step = load_checkpoint(folder, {"agent": evaluator.agent})["global_step"]
+    print(json.dumps({"global_step": step} | evaluator.score(step)), flush=True)
+    if args.capture_video:
+        print(f"video: {evaluator.film(folder, step)}", file=sys.stderr)
+
+
+# ------------------------- Plumbing: the device and the fast path -------------------------
+
+
+def get_device(args: Args) -> torch.device:
+    return torch.device("cuda" if args.cuda else "cpu")
+
+
+def set_up_torch(args: Args) -> None:
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1 if args.cuda else args.num_threads)
+    torch.set_float32_matmul_precision("high" if args.cuda else "highest")  # TF32
+    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = not args.torch_deterministic
+
+
+def as_tensor(obs: np.ndarray) -> Tensor:
+    """Frames stay uint8; vectors become float32."""
+    return torch.from_numpy(obs if obs.ndim > 2 else obs.astype(np.float32))
+
+
+def allocate(examples: list[Tensor], shape: tuple[int, ...], flags: str) -> list[Tensor]:
+    """Zeros of `shape` for each example [1, ...], or an error if they cannot fit."""
+    needed = math.prod(shape) * sum(x.nbytes for x in examples)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = torch.cuda.mem_get_info()[0] if examples[0].is_cuda else memory
+    require(
+        needed < 0.9 * memory,
+        f"{flags} needs a {needed / 1e9:,.1f} GB buffer, but memory holds {memory / 1e9:.1f} GB",
+    )
+    return [x.new_zeros(*shape, *x.shape[1:]) for x in examples]
+
+
+def make_adam(parameters: Any, rate: float, eps: float, args: Args) -> torch.optim.Adam:
+    """The rate is a tensor, because a CUDA graph would freeze a float."""
+    lr = torch.tensor(rate, device=get_device(args))
+    return torch.optim.Adam(parameters, lr, eps=eps, fused=True, capturable=args.cudagraphs)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    return torch.compile(function, dynamic=False) if args.compile else function
+
+
+def graphed(function: Callable, args: Args) -> Callable:
+    """Run `function` eagerly three times, capture it as a CUDA graph, then replay that.
+
+    Every call is a real step. A replay skips the Python: `function` must keep its shapes, read
+    whatever changes from tensors that are written in place, and never call .item(). The next
+    call overwrites the outputs.
+    """
+    if not args.cudagraphs:
+        return function
+    graph, stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), itertools.count()
+    fixed_inputs: list[Tensor] = []
+    outputs = None
+
+    def replay(*inputs: Tensor) -> Any:
+        nonlocal outputs
+        call = next(calls)
+        if call == 0:
+            fixed_inputs.extend(x.clone() if x.is_cuda else x.pin_memory() for x in inputs)
+        for fixed, x in zip(fixed_inputs, inputs, strict=True):
+            fixed.copy_(x)
+        if call < 3:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                warm_up_outputs = function(*fixed_inputs)
+            torch.cuda.synchronize()
+            return warm_up_outputs
+        if call == 3:
+            with torch.cuda.graph(graph, stream=stream):
+                outputs = function(*fixed_inputs)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def make_actor(policy: Callable, args: Args) -> Callable:
+    """Takes observations on the host; returns them on the device, then the policy's outputs."""
+    device = get_device(args)
+
+    @torch.no_grad()
+    def act(obs: Tensor) -> tuple[Tensor, ...]:
+        obs = obs.to(device, non_blocking=True)
+        return obs, *policy(obs)
+
+    return graphed(act, args)
+
+
+# -------------------------------- Plumbing: the run folder --------------------------------
+
+FORMAT_VERSION = 1
+SOURCE = Path(__file__).read_bytes()
+
+
+def get_settings(args: Args) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name not in RUN_FLAGS}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_text())
+        require(config["format_version"] <= FORMAT_VERSION, f"{folder} needs a newer script")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise SystemExit(f"error: {folder} has no readable run config.json: {error}") from error
+    return config
+
+
+def refuse_changes(config: dict[str, Any], args: Args, allowed: set[str]) -> None:
+    foreign = sorted(set(config["settings"]) - vars(args).keys())
+    require(not foreign, f"{args.run_dir} was written by {config['script']}, with flags {foreign}")
+    saved = vars(Args()) | config["args"]  # a flag added since then had its default
+    changes = [
+        f"--{name.replace('_', '-')} was {saved[name]}, now {value}"
+        for name, value in get_settings(args).items()
+        if value != saved[name] and name not in allowed
+    ]
+    require(not changes, f"{args.run_dir} holds a run with other settings: {'; '.join(changes)}")
+
+
+def write_atomically(path: Path, write: Callable) -> None:
+    partial_path = path.with_name(path.name + ".partial")
+    with partial_path.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial_path.replace(path)
+
+
+def load_checkpoint(folder: Path, parts: dict[str, Any]) -> dict[str, Any]:
+    """Load each part in place. Returns the run's progress."""
+    path = folder / "checkpoint.pt"
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
+            require(archive.testzip() is None, f"{path} is damaged: a checksum fails")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        for name, part in parts.items():
+            if isinstance(part, torch.optim.Optimizer):  # keep this device's options and rate
+                checkpoint[name]["param_groups"] = part.state_dict()["param_groups"]
+            part.load_state_dict(checkpoint[name])
+        return checkpoint["progress"]
+    except Exception as error:
+        raise SystemExit(f"error: {path} is missing or damaged: {error}") from error
+
+
+def make_run_folder(args: Args) -> Path:
+    if args.run_dir:
+        Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+        return Path(args.run_dir)
+    name = re.sub(r"[^\w.=+-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
+    for stamp in itertools.count(int(time.time())):
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(folder := Path("runs", f"{name}__{stamp}"))
+            break
+    return folder
+
+
+def describe_run(args: Args) -> dict[str, Any]:
+    libraries = ["torch", "envpool", "gymnasium", "numpy"]
+    return {
+        "format_version": FORMAT_VERSION,
+        "script": Path(__file__).name,
+        "sources": [hashlib.sha256(SOURCE).hexdigest()[:12]],
+        "totals": [args.total_timesteps],
+        "run_id": uuid.uuid4().hex[:12],
+        "args": vars(args),
+        "settings": list(get_settings(args)),
+        "versions": {name: importlib.metadata.version(name) for name in libraries},
+        "hardware": {
+            "gpu": torch.cuda.get_device_name() if args.cuda else None,
+            "cpu": torch.cpu.get_capabilities()["cpu_name"],
+            "cores": os.cpu_count(),
+            "python": platform.python_version(),
+        },
+        "finished": False,
+    }
+
+
+def start_wandb(folder: Path, run_id: str, args: Args) -> Any:
+    import wandb  # here, so that a run without --track does not wait for it
+
+    setting = json.dumps(get_settings(args) | {"seed": None}, sort_keys=True).encode()
+    try:
+        tracker = wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            id=run_id,
+            resume="allow",
+            name=f"{args.env_id}__{args.exp_name}__{args.seed}",
+            group=f"{args.env_id}__{args.exp_name}"[:100] + f"_{zlib.crc32(setting):08x}",
+            config=vars(args),
+            dir=folder,
+        )
+    except wandb.Error as error:
+        raise SystemExit(f"error: --track: {error} (WANDB_MODE=offline needs no login)") from error
+    tracker.define_metric("*", step_metric="global_step")
+    script = Path(__file__)
+    tracker.log_code(str(folder), "source", lambda path: Path(path).match(f"{script.stem}*.py"))
+    return tracker
+
+
+class Run:
+    """Keeps the run's folder: metrics, evaluations, checkpoints, resuming and wandb.
+
+    The checkpoint is the point of truth. A resume drops the metric rows that came after it,
+    and wandb gets a row only once a checkpoint covers it, so none is lost or doubled.
+    """
+
+    def __init__(self, args: Args, evaluator: Evaluator, parts: dict, metrics: BinaryIO) -> None:
+        self.args, self.evaluator, self.parts, self.metrics = args, evaluator, parts, metrics
+        self.folder, self.config = Path(metrics.name).parent, describe_run(args)
+        self.step, self.evaluated_step, self.elapsed = 0, 0, 0.0
+        if metrics.tell() or (self.folder / "checkpoint.pt").exists():
+            self.resume()
+        self.write_config()
+        script = self.folder / Path(__file__).name
+        if script.exists() and script.read_bytes() != SOURCE:
+            script = script.with_stem(f"{script.stem}_from_step_{self.step}")
+        write_atomically(script, lambda file: file.write(SOURCE))
+
+        self.tracker: Any = (
+            start_wandb(self.folder, self.config["run_id"], args) if args.track else None
+        )
+        self.unsent: list[dict[str, float]] = []
+        if self.tracker and not self.tracker.offline:  # rows that a kill kept from the server
+            metrics.seek(0)
+            self.unsent = [json.loads(row) for row in metrics][self.tracker.step :]
+        print(f"{self.folder}: step {self.step:,} on {get_device(args)}", file=sys.stderr)
+        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "initial": self.step}
+        self.bar = tqdm(total=args.total_timesteps, smoothing=0, disable=None, **style)
+        self.plain_line = partial(tqdm.format_meter, total=args.total_timesteps, ncols=0, **style)
+        self.began = self.logged_at = time.perf_counter()
+        self.signal, self.status = 0, ""
+
+    def resume(self) -> None:
+        saved, total = read_config(self.folder), self.args.total_timesteps
+        progress = load_checkpoint(self.folder, self.parts)
+        self.step, self.evaluated_step = progress["global_step"], progress["evaluated_step"]
+        self.elapsed = progress["elapsed"]
+        if saved["finished"] and total <= self.step:
+            print(f"{self.folder} finished at step {self.step:,}; nothing to do", file=sys.stderr)
+            raise SystemExit(0)
+        reached = min(self.step, saved["args"]["total_timesteps"])
+        require(total >= reached, f"the run is already past --total-timesteps {total}")
+        require(self.metrics.tell() >= progress["metrics_bytes"], f"{self.metrics.name} lost rows")
+        self.metrics.truncate(progress["metrics_bytes"])
+        self.config["run_id"] = saved["run_id"]
+        for history in "sources", "totals":
+            self.config[history] = list(dict.fromkeys(saved[history] + self.config[history]))
+
+    def write_config(self) -> None:
+        text = json.dumps(self.config, indent=1).encode()
+        write_atomically(self.folder / "config.json", lambda file: file.write(text))
+
+    def on_signal(self, signum: int, frame: object) -> None:
+        self.signal = signum
+        os.write(2, b"\nsaving at the end of this iteration (Ctrl-\\ quits at once)\n")
+
+    def stop_if_signalled(self) -> None:
+        if self.signal:
+            self.save()
+            tqdm.write(
+                f"stopped; add --run-dir {shlex.quote(str(self.folder))} to resume", sys.stderr
+            )
+            raise SystemExit(128 + self.signal)
+
+    def keep_training(self) -> bool:
+        """Between iterations: stop, evaluate and checkpoint as they fall due."""
+        self.stop_if_signalled()
+        total, evals = self.args.total_timesteps, self.args.num_evals
+        if min(self.step, total) * evals // total > self.evaluated_step * evals // total:
+            self.save()
+            self.log(self.evaluator.score(self.step, self.stop_if_signalled))
+            self.evaluated_step = self.step
+        if time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+            if self.bar.disable:
+                line = self.plain_line(self.step, elapsed=self.saved_at - self.began)
+                print(line, self.status, file=sys.stderr)
+        return self.step < total
+
+    def log(self, metrics: dict[str, float], steps: int = 0) -> None:
+        """Write one row. `steps` is how many environment steps it covers."""
+        if bad := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise FloatingPointError(f"non-finite {', '.join(bad)}")
+        seconds = time.perf_counter() - self.logged_at
+        self.logged_at += seconds
+        self.elapsed += seconds
+        self.step += steps
+        row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
+        if steps:
+            row["charts/SPS"] = steps / seconds
+        if self.args.cuda:
+            row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
+        self.metrics.write(json.dumps(row).encode() + b"\n")
+        self.metrics.flush()
+        if self.tracker:
+            self.unsent.append(row)
+        if "charts/episodic_return" in row:
+            self.status = f"return {row['charts/episodic_return']:,.1f}"
+            self.bar.set_postfix_str(self.status, refresh=False)
+        self.bar.update(min(steps, self.args.total_timesteps - self.step + steps))
+        if scores := [f"{name} {x:,.1f}" for name, x in metrics.items() if name.startswith("eval")]:
+            tqdm.write(f"step {self.step:,}: {', '.join(scores)}", sys.stderr)
+
+    def save(self) -> None:
+        checkpoint = {name: part.state_dict() for name, part in self.parts.items()}
+        if bad := [name for name, x in checkpoint["agent"].items() if not x.isfinite().all()]:
+            raise FloatingPointError(f"non-finite {bad[0]}")
+        os.fsync(self.metrics.fileno())
+        checkpoint["progress"] = {
+            "global_step": self.step,
+            "evaluated_step": self.evaluated_step,
+            "elapsed": self.elapsed,
+            "metrics_bytes": self.metrics.seek(0, os.SEEK_END),
+        }
+        write_atomically(self.folder / "checkpoint.pt", partial(torch.save, checkpoint))
+        for row in self.unsent:
+            self.tracker.log(row)
+        self.unsent, self.saved_at = [], time.perf_counter()
+
+    def finish(self) -> None:
+        self.save()
+        if self.args.capture_video:
+            video = self.evaluator.film(self.folder, self.step, self.stop_if_signalled)
+            tqdm.write(f"video: {video}", sys.stderr)
+            if self.tracker:
+                import wandb
+
+                self.tracker.log({"video": wandb.Video(str(video), format="gif")}, commit=False)
+            self.log({})  # the row that carries the video
+            self.save()
+        self.config["finished"] = True
+        self.write_config()
+
+
+@contextlib.contextmanager
+def open_run(args: Args, evaluator: Evaluator, **parts: Any) -> Iterator[Run]:
+    """Start or resume a run that checkpoints `parts`. Holds the folder's lock and the signals."""
+    with contextlib.ExitStack() as stack:
+        try:
+            args.run_dir = str(folder := make_run_folder(args))
+            if (folder / "config.json").exists():
+                refuse_changes(read_config(folder), args, allowed=set())
+            metrics = stack.enter_context((folder / "metrics.jsonl").open("a+b"))
+            fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            run = Run(args, evaluator, parts, metrics)
+        except BlockingIOError:
+            require(False, f"{folder} is in use by another process")
+        except OSError as error:
+            require(False, f"cannot write the run folder: {error}")
+        stack.enter_context(run.tracker or contextlib.nullcontext())
+        stack.enter_context(run.bar)
+        for signum in signal.SIGINT, signal.SIGTERM:
+            stack.callback(signal.signal, signum, signal.signal(signum, run.on_signal))
+        torch.manual_seed(draw_seeds(args.seed, "torch", run.step, 1)[0])
+        try:
+            run.save()
+            yield run
+            run.finish()
+        except FloatingPointError as error:
+            require(False, f"{error} after step {run.step:,}. The last checkpoint is kept")
+
+
+# ---------------------------------------- Training ----------------------------------------
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    set_up_torch(args)
+    make_envs = partial(make_procgen_envs if args.procgen else make_continuous_envs, args)
+    probe = make_envs([0])
+    network: type[Agent] = ImpalaAgent if args.procgen else GaussianAgent
+    agent = network(probe, args, num_critics=1).to(get_device(args))
+    suites: dict[str, EnvFactory] = procgen_suites(args) if args.procgen else {"eval": make_envs}
+    evaluator = Evaluator(agent, suites, args)
+    if args.evaluate:
+        return evaluate_saved_run(evaluator, args)
+
+    batch = allocate_batch(agent, probe, args)
+    optimizer = make_adam(agent.parameters(), args.learning_rate, 1e-5, args)
+    act = make_actor(compiled(agent.act, args), args)
+    gradient_step = make_gradient_step(ppo_loss, agent, optimizer, batch, args)
+
+    with open_run(args, evaluator, agent=agent, optimizer=optimizer) as run:
+        episodes = Episodes(make_envs(draw_seeds(args.seed, "train", run.step, args.num_envs)))
+        while run.keep_training():
+            start = time.perf_counter()
+            rollout = collect_rollout(episodes, act, batch)
+            metrics = episodes.pop_metrics() | {"time/rollout": time.perf_counter() - start}
+
+            advantages, targets = ppo_advantages(rollout, args)
+            batch.advantages.copy_(torch.from_numpy(advantages))
+            batch.targets.copy_(torch.from_numpy(targets))
+            agent.critic_head.update(batch.targets[batch.real])
+
+            metrics["charts/learning_rate"] = set_learning_rate(optimizer, run.step, args)
+            metrics |= update(gradient_step, args) | critic_metrics(batch, agent.critic_head)
+            if isinstance(agent, GaussianAgent):  # last, so that the data is on-policy
+                agent.obs_norm.update(batch.obs.flatten(0, 1))
+            run.log(metrics, steps=args.num_envs * args.num_steps)
+
+
+if __name__ == "__main__":
+    main()
