@@ -1,0 +1,152 @@
+"""Time the scripts through their command lines, beside Stable-Baselines3 and the simulator.
+
+    python tools/benchmark.py --quick
+
+Needs requirements-dev.txt, and a machine with nothing else to do.
+"""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tyro
+
+import tables
+from run_folders import read_rows
+
+TOOLS = Path(__file__).resolve().parent
+
+
+class Case(NamedTuple):
+    command: str  # a script and its flags
+    row: int = 8192  # the environment steps in one metric row
+    baseline: bool = False  # time ppo_baseline.py too
+    peers: bool = True
+
+
+CASES = {
+    "ant": Case("eapo_continuous --env-id Ant-v4", baseline=True),
+    "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", baseline=True),
+    "starpilot": Case("eapo_procgen --env-id starpilot", 16384, baseline=True),
+    "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 400", 500),
+    "humanoid": Case("eapo_continuous --env-id Humanoid-v4"),
+    "hopper": Case("eapo_continuous --env-id Hopper-v4"),
+    "coinrun": Case("eapo_procgen --env-id coinrun", 16384),
+    "8-envs": Case("eapo_continuous --num-envs 8", 2048),
+    "1024-envs": Case("eapo_continuous --num-envs 1024 --num-steps 8"),
+    "gymnasium": Case("eapo_continuous --env-id gymnasium:Pendulum-v1"),
+    "tuned": Case("eapo_continuous --preset tuned --num-steps 64", 2048),
+    "checkpoints": Case("eapo_continuous --checkpoint-seconds 0", peers=False),
+}
+HEADLINE = ["ant", "halfcheetah", "starpilot", "sac"]
+
+
+@dataclasses.dataclass
+class Args:
+    quick: bool = False
+    """only the four headline cases, with fewer rows and no baseline, evaluation or resume"""
+    cases: tuple[str, ...] = ()
+    """only these cases"""
+    rows: int | None = None
+    """timed rows (rollouts, or 500 SAC steps) in each run; by default 10, or 4 with --quick"""
+    out: Path | None = None
+    """also write the measurements here, as JSON"""
+
+
+def launch(command: list[str], folder: Path, steps: int) -> tuple[float, float]:
+    """Run to the end. Returns the seconds and the peak resident memory in GB."""
+    command = [sys.executable, *command, "--run-dir", str(folder), "--total-timesteps", str(steps)]
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            raise SystemExit(f"error: {' '.join(command)} failed:\n{log.read()[-2000:]}")
+    return seconds, usage.ru_maxrss * 1024 / 1e9
+
+
+def summarise(rows: list[dict[str, float]], seconds: float) -> dict[str, Any]:
+    """The first row, which holds compilation and graph capture, counts as start-up."""
+    training = [row for row in rows if "charts/SPS" in row]
+    first, last, timed = training[0], training[-1], training[1:]
+    span = last["time/elapsed"] - first["time/elapsed"]
+    rate = (last["global_step"] - first["global_step"]) / span
+    simulator, rollout = (
+        sum(r[f"time/{part}"] for r in timed) for part in ("simulator", "rollout")
+    )
+    evaluation = rows[-1]["time/elapsed"] - last["time/elapsed"]
+    return {
+        "steps/s": rate,
+        "± sd": statistics.stdev(row["charts/SPS"] for row in timed),
+        "simulator %": round(100 * simulator / span),
+        "acting %": round(100 * (rollout - simulator) / span),
+        "updating %": round(100 * (span - rollout) / span),
+        "start-up s": seconds - evaluation - last["global_step"] / rate,
+        "evaluation s": evaluation or "",
+        "GPU GB": last.get("charts/gpu_memory_gb", ""),
+    }
+
+
+def measure(command: list[str], steps: int, folder: Path, resume: bool) -> dict[str, Any]:
+    seconds, memory = launch(command, folder, steps)
+    result = summarise(rows := read_rows(folder), seconds) | {"RAM GB": memory, "resume s": ""}
+    if resume:  # to the end of the next row, less that row's steps at the steady rate
+        seconds, _ = launch([*command, "--num-evals", "0"], folder, steps + 1)
+        added = read_rows(folder)[-1]["global_step"] - rows[-1]["global_step"]
+        result["resume s"] = seconds - added / result["steps/s"]
+    return result
+
+
+def programs(case: Case, quick: bool) -> dict[str, list[str]]:
+    script, *flags = case.command.split()
+    evals = ["--num-evals", "0" if quick else "1"]
+    commands = {script: [str(TOOLS.parent / f"{script}.py"), *flags, *evals]}
+    if case.baseline and not quick:
+        commands["ppo_baseline"] = [str(TOOLS.parent / "ppo_baseline.py"), *flags, "--num-evals=0"]
+    if case.peers:
+        commands |= {
+            peer: [str(TOOLS / "peers.py"), peer, script, *flags] for peer in ("sb3", "simulator")
+        }
+    return commands
+
+
+def main(args: Args) -> None:
+    names = [name.lower() for name in args.cases] or (HEADLINE if args.quick else list(CASES))
+    rows = (4 if args.quick else 10) if args.rows is None else args.rows
+    if unknown := set(names) - CASES.keys():
+        raise SystemExit(f"error: --cases: {', '.join(unknown)} is not one of {', '.join(CASES)}")
+    if rows < 2:
+        raise SystemExit("error: --rows must be 2 or more, to give a spread")
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+    results: list[dict[str, Any]] = []
+    for name in names:
+        case, rates = CASES[name], []
+        with tempfile.TemporaryDirectory() as scratch:
+            for program, command in programs(case, args.quick).items():
+                print(f"{name}: {program}", file=sys.stderr)
+                resume = not rates and not args.quick and name in HEADLINE
+                result = measure(command, (1 + rows) * case.row, Path(scratch, program), resume)
+                rates.append(result["steps/s"])
+                results.append(
+                    {"case": name, "program": program, "ours ÷ this": rates[0] / rates[-1]} | result
+                )
+            config = json.loads(Path(scratch, case.command.split()[0], "config.json").read_text())
+    machine = config["hardware"] | config["versions"] | {"timed rows": rows}
+    print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n")
+    print(tables.markdown([list(results[0]), *(list(result.values()) for result in results)]))
+    if args.out:
+        args.out.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args, description=__doc__))

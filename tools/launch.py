@@ -1,0 +1,172 @@
+"""Runs a sweep's jobs, as local processes or as a Slurm array."""
+
+import dataclasses
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import submitit
+
+
+@dataclasses.dataclass
+class Job:
+    """One run. To submitit it is a function that can be checkpointed and requeued."""
+
+    arguments: list[str]  # the script and its flags
+    folder: Path
+
+    def __str__(self) -> str:
+        return shlex.join(self.command())
+
+    def command(self, *options: str) -> list[str]:
+        script, *flags = self.arguments
+        return [sys.executable, script, *options, *flags, "--run-dir", str(self.folder)]
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "sweep.log"
+
+    @property
+    def receipt(self) -> Path:
+        """Holds the flags with which the run last succeeded."""
+        return self.folder / "sweep.done"
+
+    def finished(self) -> bool:
+        return self.receipt.exists() and self.receipt.read_text() == shlex.join(self.arguments[1:])
+
+    def failure(self) -> str:
+        last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return f"FAILED {self.folder}: {last_line}\n  log: {self.log}"
+
+    def prepare(self) -> None:
+        """An empty log tells the report that this run was planned."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.log.touch()
+
+    def start(self, gpu: str | None, threads: int) -> None:
+        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        command = self.command("--num-threads", str(threads))
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+            )
+
+    def wait(self) -> int:
+        if self.process.wait() == 0:
+            self.receipt.write_text(shlex.join(self.arguments[1:]))
+        return self.process.returncode
+
+    def __call__(self) -> None:
+        # Slurm's warning goes to every process. The run inherits this mask, or it would die of it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        self.start(None, len(os.sched_getaffinity(0)))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+        if abs(self.wait()) in (signal.SIGTERM, 128 + signal.SIGTERM):
+            time.sleep(300)  # preempted: stay alive until Slurm requeues or kills the job
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """Called from submitit's signal handler, shortly before the time limit."""
+        if self.process.returncode is None:
+            self.process.terminate()
+            os.waitpid(self.process.pid, 0)  # the interrupted wait() still holds Popen's lock
+        return submitit.helpers.DelayedSubmission(Job(self.arguments, self.folder))
+
+
+def run_locally(
+    jobs: list[Job], places: list[tuple[str | None, int]], report: Callable[[Job], None]
+) -> None:
+    waiting, running = list(jobs), dict[int, Job]()
+    try:
+        while waiting or running:
+            for i, place in enumerate(places):
+                if i in running and running[i].process.poll() is not None:
+                    running[i].wait()
+                    report(running.pop(i))
+                if i not in running and waiting:
+                    waiting[0].start(*place)
+                    running[i] = waiting.pop(0)
+            time.sleep(0.1)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # let every run save
+        for job in running.values():
+            job.process.terminate()
+        for job in running.values():
+            job.wait()
+
+
+@dataclasses.dataclass
+class Slurm:
+    partition: str | None = None
+    """the Slurm partition"""
+    timeout_min: int = 240
+    """the time limit, at which a run saves and is requeued"""
+    gpus_per_run: int = 1
+    """0 trains on the CPU"""
+    cpus_per_run: int = 8
+    """cores for the simulator"""
+    mem_gb: int = 16
+    """memory for each run"""
+    sbatch: tuple[str, ...] = ()
+    """further sbatch options, such as account=lab qos=low"""
+
+
+def queued_ids() -> set[str]:
+    """squeue, unlike the sacct that submitit asks, works on a cluster with no accounting."""
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+    while (listing := subprocess.run(command, stdout=subprocess.PIPE, text=True)).returncode:
+        time.sleep(30)  # the controller is restarting
+    return set(listing.stdout.split())
+
+
+def submit(jobs: list[Job], slurm: Slurm, logs: Path) -> list[str]:
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=1000)
+    tools = shlex.quote(str(Path(__file__).parent))  # the job unpickles a Job, from this module
+    options = (option.partition("=") for option in slurm.sbatch)
+    executor.update_parameters(
+        job_name="eapo",
+        partition=slurm.partition,
+        time=slurm.timeout_min,
+        signal_delay_s=min(90, 15 * slurm.timeout_min),
+        gpus_per_node=slurm.gpus_per_run or None,
+        cpus_per_task=slurm.cpus_per_run,
+        srun_args=[f"--cpus-per-task={slurm.cpus_per_run}"],
+        mem=f"{slurm.mem_gb}G",
+        setup=[f"export PYTHONPATH={tools}${{PYTHONPATH:+:$PYTHONPATH}}"],
+        additional_parameters={"requeue": True}
+        | {name: value or True for name, _, value in options},
+    )
+    try:
+        return [submitted.job_id for submitted in executor.submit_array(jobs)]
+    except submitit.core.utils.FailedJobError as error:
+        raise ValueError(f"Slurm refused the jobs: {error}") from error
+
+
+def run_on_slurm(jobs: list[Job], slurm: Slurm, logs: Path, report: Callable[[Job], None]) -> None:
+    """Jobs that an earlier sweep left in the queue are watched, not submitted again."""
+    if not shutil.which("sbatch"):
+        raise ValueError("--slurm needs sbatch, which is not on the PATH")
+    queue, watched, new = queued_ids(), {}, []
+    for job in jobs:
+        ticket = job.folder / "sweep.slurm"
+        if ticket.exists() and (job_id := ticket.read_text()) in queue:
+            watched[job_id] = job
+        else:
+            new.append(job)
+    try:
+        for job_id, job in zip(submit(new, slurm, logs) if new else [], new, strict=True):
+            watched[job_id] = job
+            (job.folder / "sweep.slurm").write_text(job_id)
+        print(f"{len(watched)} jobs in the queue; Slurm's logs are in {logs}", file=sys.stderr)
+        while watched:
+            time.sleep(5)
+            for job_id in sorted(watched.keys() - queued_ids()):
+                report(watched.pop(job_id))
+    except KeyboardInterrupt:
+        subprocess.run(["scancel", *watched])  # sends SIGTERM, so each run saves
+        raise

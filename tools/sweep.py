@@ -1,0 +1,217 @@
+"""Run a grid of training runs on this machine or on Slurm. Run it again to continue.
+
+    python tools/sweep.py mujoco
+    python tools/sweep.py procgen --tasks bigfish starpilot --seeds 1-3 --slurm
+    python tools/sweep.py --script my_eapo.py --tasks Ant-v4 --flags tau=0.01,0.1 -- --track
+
+Whatever follows a lone -- goes to every run unchanged.
+"""
+
+import dataclasses
+import itertools
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import tyro
+from tqdm import tqdm
+
+import paper
+from launch import Job, Slurm, run_locally, run_on_slurm
+
+ROOT = Path(__file__).resolve().parent.parent
+NOT_IN_THE_PAPER = {  # run only when --methods names them
+    "mujoco": {
+        "eapo_tuned": "eapo_continuous.py --preset tuned",
+        "ppo_tuned": "ppo_baseline.py --preset tuned",
+        "sac": "sac_baseline.py",
+    },
+    "procgen": {
+        "eapo_tuned": "eapo_procgen.py --preset tuned",
+        "ppo_tuned": "ppo_baseline.py --preset tuned --ent-coef 0.01",
+    },
+}
+SET_BY_THE_SWEEP = {
+    "env-id": "--tasks",
+    "seed": "--seeds",
+    "run-dir": "--out",
+    "exp-name": "--flags",
+}
+
+
+@dataclasses.dataclass
+class Args:
+    grid: tyro.conf.Positional[Literal["mujoco", "procgen"] | None] = None
+    """one of the paper's two experiments"""
+    script: Path | None = None
+    """instead of a named grid: any script with the flags of ours"""
+    tasks: tuple[str, ...] = ()
+    """environment ids; by default all of the grid's"""
+    methods: tuple[str, ...] = ()
+    """by default the paper's; eapo_tuned, ppo_tuned and sac exist too"""
+    seeds: tuple[str, ...] = ("1-10",)
+    """numbers or ranges, such as 1 2 5-8"""
+    total_timesteps: str | None = None
+    """steps in each run; by default the script's"""
+    flags: tuple[str, ...] = ()
+    """NAME=VALUE,VALUE ...: every combination runs, under its own exp_name"""
+    out: Path = Path("runs")
+    """each run goes to OUT/EXP_NAME/TASK/seed_N"""
+    dry_run: bool = False
+    """list the commands and stop"""
+    jobs: int | None = None
+    """runs at a time on this machine; by default what packs well"""
+    slurm: bool = False
+    """submit a Slurm array"""
+    cluster: tyro.conf.OmitArgPrefixes[Slurm] = dataclasses.field(default_factory=Slurm)
+    """what each run asks of Slurm"""
+
+
+def words(typed: tuple[str, ...]) -> list[str]:
+    """Lists may be typed with spaces or commas."""
+    return " ".join(typed).replace(",", " ").split()
+
+
+def parse_seeds(typed: tuple[str, ...]) -> list[int]:
+    seeds: set[int] = set()
+    for word in words(typed):
+        match = re.fullmatch(r"(\d+)(?:(?:-|\.\.)(\d+))?", word)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise ValueError(f"--seeds: {word} is neither a number nor a range such as 1-10")
+        seeds.update(span)
+    return sorted(seeds)
+
+
+def parse_flags(typed: tuple[str, ...]) -> list[dict[str, str]]:
+    """Every combination of the values."""
+    axes = {}
+    for flag in typed:
+        name, _, listed = flag.replace(" ", "").partition("=")
+        name, values = name.replace("_", "-"), words((listed,))
+        if not name or not values or name in axes:
+            raise ValueError(f"--flags: {flag} should be NAME=VALUE,VALUE, with each name once")
+        axes[name] = list(dict.fromkeys(values))
+    names = sorted(axes)
+    choices = itertools.product(*(axes[name] for name in names))
+    return [dict(zip(names, values, strict=True)) for values in choices]
+
+
+def as_arguments(name: str, value: str) -> list[str]:
+    switch = {"true": f"--{name}", "false": f"--no-{name}"}.get(value.lower())
+    return [switch] if switch else [f"--{name}", value]
+
+
+def choose_methods(args: Args) -> dict[str, list[str]]:
+    """The script and flags of each method."""
+    if args.script and not args.grid and not args.methods:
+        if not args.script.is_file():
+            raise ValueError(f"--script: there is no file {args.script}")
+        return {args.script.stem: [str(args.script.resolve())]}
+    if args.script or not args.grid:
+        raise ValueError("name a grid (mujoco or procgen, with any --methods) or a --script")
+    known = paper.METHODS[args.grid] | NOT_IN_THE_PAPER[args.grid]
+    methods = {}
+    for name in [word.lower() for word in words(args.methods)] or paper.METHODS[args.grid]:
+        if name not in known:
+            raise ValueError(f"--methods: {name} is not one of {', '.join(known)}")
+        script, *flags = known[name].split()
+        methods[name] = [str(ROOT / script), *flags]
+    return methods
+
+
+def choose_tasks(args: Args) -> list[str]:
+    tasks = list(dict.fromkeys(map(paper.task_name, words(args.tasks))))
+    if not tasks and not args.grid:
+        raise ValueError("--script needs --tasks")
+    for task in tasks:
+        if args.grid and paper.is_procgen(task) != (args.grid == "procgen"):
+            raise ValueError(f"--tasks: {task} is not a {args.grid} task")
+    return tasks or (paper.GAMES if args.grid == "procgen" else paper.MUJOCO_TASKS)
+
+
+def plan(args: Args, passed_on: list[str]) -> list[Job]:
+    """Seed by seed, so that a sweep cut short still has every method on every task."""
+    methods, tasks, settings = choose_methods(args), choose_tasks(args), parse_flags(args.flags)
+    for word in [*args.flags, *(word for word in passed_on if word.startswith("--"))]:
+        name = word.lstrip("-").split("=")[0].replace("_", "-")
+        if name in SET_BY_THE_SWEEP:
+            raise ValueError(f"the sweep sets --{name} itself, from {SET_BY_THE_SWEEP[name]}")
+    if args.total_timesteps:
+        passed_on = ["--total-timesteps", args.total_timesteps, *passed_on]
+    jobs = []
+    grid = itertools.product(parse_seeds(args.seeds), tasks, methods, settings)
+    for seed, task, method, setting in grid:
+        name = "_".join([method, *(f"{flag}={value}" for flag, value in setting.items())])
+        folder = args.out.resolve() / quote(name, "=+") / quote(task, "") / f"seed_{seed}"
+        arguments = [*methods[method], "--env-id", task, "--seed", str(seed), "--exp-name", name]
+        for flag, value in setting.items():
+            arguments += as_arguments(flag, value)
+        jobs.append(Job([*arguments, *passed_on], folder))
+    return jobs
+
+
+def pack(args: Args, runs: int) -> list[tuple[str | None, int]]:
+    """The GPU and the number of threads of each place in the queue.
+
+    MuJoCo runs wait on the simulator, so several share a GPU, with four cores or more each. One
+    Procgen run fills a GPU. With no GPU, one run per core gets the most done.
+    """
+    import torch
+
+    cores, count = len(os.sched_getaffinity(0)), torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    gpus: list[str | None] = [*visible.split(",")[:count]] or [None]
+    procgen = any(paper.is_procgen(task) for task in choose_tasks(args))
+    per_gpu = 1 if procgen else min(max(cores // (4 * len(gpus)), 1), 8)
+    places = min(args.jobs or count * per_gpu or cores, runs)
+    threads, spare = divmod(cores, places)
+    return [(gpus[i % len(gpus)], max(threads + (i < spare), 1)) for i in range(places)]
+
+
+def execute(todo: list[Job], args: Args) -> None:
+    for job in todo:
+        job.prepare()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tqdm(total=len(todo), unit="run", smoothing=0, disable=None) as bar:
+        ended = itertools.count(1)
+
+        def report(job: Job) -> None:
+            outcome = f"finished {job.folder}" if job.finished() else job.failure()
+            bar.write(f"[{next(ended)}/{len(todo)}] {outcome}", sys.stderr)
+            bar.update()
+
+        if args.slurm:
+            run_on_slurm(todo, args.cluster, args.out / "slurm", report)
+        else:
+            run_locally(todo, pack(args, len(todo)), report)
+
+
+def main(argv: list[str]) -> None:
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = tyro.cli(Args, args=argv[:split], description=__doc__)
+    try:
+        if args.jobs is not None and args.jobs < 1:
+            raise ValueError("--jobs must be 1 or more")
+        jobs = plan(args, argv[split + 1 :])
+        todo = [job for job in jobs if not job.finished()]
+        print(f"{len(jobs)} runs, {len(jobs) - len(todo)} already finished", file=sys.stderr)
+        if args.dry_run or not todo:
+            sys.stdout.writelines(f"{job}\n" for job in todo)
+            return
+        execute(todo, args)
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"error: {error}") from error
+    except KeyboardInterrupt:
+        print("stopped; the same command continues", file=sys.stderr)
+        raise SystemExit(130) from None
+    if logs := [str(job.log) for job in todo if not job.finished()]:
+        raise SystemExit("\n  ".join([f"{len(logs)} of {len(jobs)} runs failed:", *logs]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
