@@ -1,0 +1,196 @@
+"""Defaults, typed input, and the errors for bad input."""
+
+import sys
+
+import pytest
+
+import eapo_continuous
+import eapo_procgen
+import ppo_baseline
+from support import (
+    EAPO,
+    EAPO_PROCGEN,
+    PPO,
+    SAC,
+    checkpoint,
+    contents,
+    continuous,
+    every_experiment,
+    on_policy,
+    over,
+)
+
+TABLE_2 = {  # MuJoCo, Procgen
+    "total_timesteps": (10_000_000, 25_000_000),
+    "num_envs": (32, 64),
+    "num_steps": (256, 256),
+    "num_minibatches": (8, 8),
+    "learning_rate": (5e-5, 5e-4),
+    "update_epochs": (10, 3),
+    "gamma": (0.99, 0.995),
+    "gae_lambda": (0.95, 0.8),
+    "clip_coef": (0.15, 0.1),
+    "max_grad_norm": (1.0, 0.5),
+    "popart_beta": (0.03, 0.03),
+    "vf_coef": (0.5, 0.5),
+    "anneal_lr": (False, False),
+}
+FAMILIES = [(eapo_continuous, "Ant-v4"), (eapo_procgen, "maze")]
+
+
+@pytest.mark.parametrize("family", [0, 1])
+def test_the_defaults_are_table_2(family):
+    script, task = FAMILIES[family]
+    args = script.parse_args(["--env-id", task])
+    assert {name: getattr(args, name) for name in TABLE_2} == {
+        k: v[family] for k, v in TABLE_2.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("script", "task", "expected"),
+    [
+        (eapo_continuous, "Ant-v4", (0.05, 0.95, 0.99, 0.1)),
+        (eapo_continuous, "walker2d-v5", (0.05, 0.99, 0.999, 0.1)),
+        (eapo_continuous, "HalfCheetah-v5", (0.05, 0.95, 0.9, 0.1)),
+        (eapo_continuous, "Hopper-v4", (0.05, 0.999, 0.9, 0.1)),
+        (eapo_continuous, "HopperHop-v1", (0.05, 0.95, 0.9, 0.1)),
+        (eapo_procgen, "maze", (0.02, 0.8, 0.95, 0.5)),
+    ],
+)
+def test_the_defaults_are_table_3(script, task, expected):
+    args = script.parse_args(["--env-id", task])
+    assert (
+        args.tau,
+        args.entropy_gamma,
+        args.entropy_gae_lambda,
+        args.entropy_critic_coef,
+    ) == expected
+
+
+@pytest.mark.parametrize(("script", "task"), FAMILIES)
+@pytest.mark.parametrize("preset", ["paper", "tuned"])
+def test_the_baseline_shares_every_common_setting(script, task, preset):
+    eapo, ppo = (
+        vars(s.parse_args(["--env-id", task, "--preset", preset])) for s in (script, ppo_baseline)
+    )
+    assert {name for name in eapo.keys() & ppo.keys() if eapo[name] != ppo[name]} == {
+        "exp_name",
+        "tau",
+    }
+
+
+def test_a_given_flag_beats_the_task_and_the_preset():
+    parse = eapo_continuous.parse_args
+    args = parse(["--env-id", "Hopper-v4", "--entropy-gamma", "0", "--entropy-gae-lambda", "0"])
+    assert (args.entropy_gamma, args.entropy_gae_lambda) == (0, 0)
+    args = parse(["--learning-rate", "5e-5", "--no-anneal-lr", "--preset", "tuned"])
+    assert (args.learning_rate, args.anneal_lr, args.squash) == (5e-5, False, True)
+
+
+@on_policy
+def test_the_tuned_preset_trains(experiment, tmp_path):
+    paper, tuned = (
+        experiment.train(tmp_path / name, "--preset", name) for name in ("paper", "tuned")
+    )
+    assert (paper / "checkpoint.pt").stat().st_size != (tuned / "checkpoint.pt").stat().st_size
+
+
+@pytest.mark.parametrize("typed", ["1e7", "10_000_000", "10,000,000", "1.0E7"])
+def test_counts_as_people_type_them(typed):
+    steps = EAPO.args("--total-timesteps", typed).total_timesteps
+    assert steps == 10**7 and isinstance(steps, int)
+
+
+@every_experiment
+@pytest.mark.parametrize(
+    "flag",
+    ["--tau=-1", "--tau=nan", "--gamma=1.5", "--num-envs=0", "--seed=1.5", "--num-threads=-1"],
+)
+def test_a_value_out_of_range_is_refused_by_name(experiment, flag, tmp_path, capsys):
+    experiment.refusal(tmp_path / "run", flag)
+    message, (name, value) = capsys.readouterr().err, flag.split("=")
+    assert name in message and f"{value} is not" in message
+    assert not (tmp_path / "run").exists()
+
+
+@continuous
+@pytest.mark.parametrize(
+    ("env_id", "cause"),
+    [
+        ("HalfCheeta-v4", "HalfCheetah-v4"),
+        ("CartPole-v1", "Discrete actions"),
+        ("toy_envs:Camera-v0", "(8, 8, 3)"),
+        ("no_such_module:Task-v0", "no_such_module"),
+        ("toy_envs:Peek-v0", "Peak"),
+    ],
+)
+def test_an_unusable_task_is_refused_with_the_cause(experiment, env_id, cause, tmp_path):
+    assert cause in experiment.refusal(tmp_path / "run", "--env-id", env_id)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("experiment", "flags", "cause"),
+    [
+        (EAPO, "--num-minibatches 3", "does not divide"),
+        (EAPO, "--num-minibatches 16", "one sample"),
+        (EAPO, "--num-envs 1e12", "GB buffer"),
+        (EAPO, "--env-id toy_envs:TwoSteps-v0 --squash", "finite bounds"),
+        (EAPO, "--env-id toy_envs:Peak-v0 --capture-video", "--capture-video"),
+        (EAPO, "--evaluate", "config.json"),
+        (EAPO_PROCGEN, "--num-steps 1e9", "GB buffer"),
+        (EAPO_PROCGEN, "--env-id starpilt", "Try: starpilot"),
+        (EAPO_PROCGEN, "--env-id MazeEasy-v0 --distribution-mode hard", "contradicts"),
+        (EAPO_PROCGEN, "--env-id bigfish --distribution-mode memory", "has no"),
+        (PPO, "--num-levels 500", "--num-levels does not apply"),
+        (SAC, "--buffer-size 1e13", "GB buffer"),
+        (SAC, "--env-id toy_envs:TwoSteps-v0", "finite bounds"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(experiment, flags, cause, tmp_path):
+    assert cause in experiment.refusal(tmp_path / "run", *flags.split())
+    assert not (tmp_path / "run").exists()
+
+
+@every_experiment
+def test_an_unwritable_folder_is_refused(experiment, tmp_path):
+    (tmp_path / "file").touch()
+    assert "cannot write the run folder" in experiment.refusal(tmp_path / "file" / "run")
+
+
+@over("eapo", "eapo_procgen", "sac")
+@pytest.mark.parametrize("damage", ["cut", "flipped", "deleted"])
+def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(experiment, damage, tmp_path):
+    path = experiment.train(tmp_path / "run") / "checkpoint.pt"
+    data = path.read_bytes()
+    weights = checkpoint(path.parent)["agent"]
+    at = data.index(
+        max(weights.values(), key=lambda x: x.numel()).contiguous().numpy().tobytes()[:16]
+    )
+    path.write_bytes(data[:at] if damage == "cut" else data[:at] + b"rot!" + data[at + 4 :])
+    if damage == "deleted":
+        path.unlink()
+    before = contents(tmp_path)
+    for flags in ["--total-timesteps", 96], ["--evaluate"]:
+        assert "damaged" in experiment.refusal(path.parent, *flags)
+    assert contents(tmp_path) == before
+
+
+def test_somebody_elses_folder_is_not_overwritten(tmp_path):
+    folder = EAPO.train(tmp_path / "run")
+    (tmp_path / "config.json").write_text('{"mine": 1}')
+    before = contents(tmp_path)
+    assert "written by eapo_continuous.py" in PPO.refusal(folder)
+    assert "config.json" in EAPO.refusal(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_module_in_the_working_folder_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "my_module.py").write_text(
+        "import gymnasium, toy_envs\ngymnasium.register('Mine-v0', toy_envs.Peak)"
+    )
+    assert (
+        EAPO.train(tmp_path / "run", "--env-id", "my_module:Mine-v0") / "checkpoint.pt"
+    ).exists()

@@ -1,0 +1,156 @@
+"""The loss and the update, against each other and against Stable-Baselines3."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.logger import Logger
+
+import peers
+from support import EAPO, EAPO_PROCGEN, PPO, PPO_PROCGEN, build, flat, on_policy, over, rows
+
+
+@pytest.mark.parametrize("pair", [(EAPO, PPO), (EAPO_PROCGEN, PPO_PROCGEN)], ids=["mlp", "cnn"])
+def test_eapo_without_entropy_takes_ppos_step(pair):
+    eapo, ppo = pair
+    extra = ["--no-bf16"] if ppo is PPO_PROCGEN else ["--num-steps", "64"]
+    eapo_args, ppo_args = (
+        eapo.args("--tau", 0, "--entropy-critic-coef", 0, *extra),
+        ppo.args(*extra),
+    )
+    two, eapo_loss, batch, rollout = build(eapo, eapo_args)
+    one, ppo_loss, *_ = build(ppo, ppo_args)
+
+    def first_head(agent):
+        return {k: x[:1] if "critic_head" in k else x for k, x in agent.state_dict().items()}
+
+    one.load_state_dict(first_head(two))
+    start = one.actor_head.weight.clone()
+    single = rollout._replace(values=rollout.values[..., :1])
+    advantages, targets = (
+        torch.tensor(x).float() for x in ppo.script.ppo_advantages(single, ppo_args)
+    )
+    ppo_batch = batch._replace(advantages=advantages, targets=targets)
+    for script, args, agent, loss, data in [
+        (eapo.script, eapo_args, two, eapo_loss, batch),
+        (ppo.script, ppo_args, one, ppo_loss, ppo_batch),
+    ]:
+        agent.critic_head.update(data.targets[data.real])
+        optimizer = script.make_adam(agent.parameters(), args.learning_rate, 1e-5, args)
+        script.make_gradient_step(loss, agent, optimizer, data, args)(
+            torch.arange(data.real.numel())
+        )
+    assert (one.actor_head.weight - start).abs().max() > 4e-5
+    torch.testing.assert_close(first_head(two), one.state_dict(), atol=1e-6, rtol=1e-5)
+
+
+@over("ppo", "ppo_procgen")
+def test_the_baseline_agrees_with_stable_baselines3(experiment, tmp_path):
+    """Its PPO.train, with its own distributions, runs on our networks' raw outputs."""
+    script = experiment.script
+    args = experiment.args("--ent-coef", 0.01, "--no-bf16", "--num-envs", 1, "--num-steps", 16)
+    agent, loss_fn, batch, _ = build(experiment, args)
+    batch = flat(batch)
+    batch.real.fill_(True)
+    batch.log_probs.add_(0.2 * torch.randn(16))
+    loss, terms = loss_fn(agent, batch, args)
+    gradients = torch.autograd.grad(loss, list(agent.parameters()))
+    assert 0 < terms["clipfrac"] < 1
+
+    make_envs = script.make_procgen_envs if args.procgen else script.make_continuous_envs
+    envs = peers.PoolAdapter(make_envs(args, [0]), peers.Stopwatch(tmp_path, 1))
+    model = sb3.PPO(
+        "MlpPolicy", envs, 0.0, n_steps=16, batch_size=16, n_epochs=1, clip_range=args.clip_coef,
+        ent_coef=0.01, vf_coef=0.5, max_grad_norm=1e9, device="cpu",
+    )  # fmt: skip
+
+    def evaluate_actions(obs, actions):
+        output, values = agent.heads(obs.permute(0, 2, 3, 1) if args.procgen else obs)
+        inputs = [output] if args.procgen else [output.loc, output.scale.log()]
+        policy = model.policy.action_dist.proba_distribution(*inputs)
+        return values, policy.log_prob(actions), policy.entropy()
+
+    model.policy.evaluate_actions = evaluate_actions
+    model.set_logger(Logger(None, []))
+    buffer = model.rollout_buffer
+    buffer.full = True
+    for name, x in {
+        "observations": batch.obs.permute(0, 3, 1, 2) if args.procgen else batch.obs,
+        "actions": batch.actions.float().reshape(16, -1),
+        "log_probs": batch.log_probs,
+        "advantages": batch.advantages,
+        "returns": batch.targets[:, 0],
+    }.items():
+        setattr(buffer, name, x.numpy()[:, None])
+    model.train()
+    theirs = model.logger.name_to_value
+    assert loss.item() == pytest.approx(theirs["train/loss"], rel=1e-4)
+    assert terms["approx_kl"].item() == pytest.approx(theirs["train/approx_kl"], rel=1e-4)
+    assert terms["clipfrac"].item() == pytest.approx(theirs["train/clip_fraction"])
+    torch.testing.assert_close(
+        gradients, [p.grad for p in agent.parameters()], atol=1e-4, rtol=1e-3
+    )
+
+
+def test_the_eapo_loss_by_hand():
+    args = EAPO.args("--no-norm-adv", "--vf-coef", 0.5, "--entropy-critic-coef", 0.1)
+    agent, loss_fn, batch, _ = build(EAPO, args)
+    batch = type(batch)(*(x[:2] for x in flat(batch)))
+    agent.critic_head.std[:] = torch.tensor([2.0, 10.0])
+    with torch.no_grad():
+        log_probs, _, values = agent(batch.obs, batch.actions)
+    batch = batch._replace(
+        log_probs=log_probs - torch.tensor([2.0, 2.0]).log(),  # both ratios are 2
+        advantages=torch.tensor([1.0, -1.0]),
+        targets=values + torch.tensor([4.0, 30.0]),
+    )
+    expected = -(1.15 - 2) / 2 + 0.5 * (2**2 + 0.1 * 3**2)
+    assert loss_fn(agent, batch, args)[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+@on_policy
+def test_the_rollout_is_on_policy(experiment):
+    args = experiment.args()
+    agent, loss_fn, batch, _ = build(experiment, args)
+    assert loss_fn(agent, flat(batch), args)[1]["approx_kl"] < 1e-6
+
+
+@pytest.mark.parametrize("real_count", [0, 1, 5])
+def test_filler_steps_reach_neither_loss_nor_gradient(real_count):
+    args = EAPO.args()
+    agent, loss_fn, batch, _ = build(EAPO, args)
+    batch = flat(batch)
+    batch.real[:] = torch.arange(16) < real_count
+    for x in batch.advantages, batch.targets, batch.log_probs:
+        x[real_count:] = -1e6
+    results = []
+    for data in batch, type(batch)(*(x[:real_count] for x in batch)):
+        loss, terms = loss_fn(agent, data, args)
+        results.append((terms, torch.autograd.grad(loss, list(agent.parameters()))))
+        assert loss.isfinite()
+    torch.testing.assert_close(*results)
+
+
+@over("eapo", "ppo")
+def test_filler_steps_do_not_reach_popart(experiment, tmp_path):
+    """Episodes last one step and start at an action of 10, which pays -4. A filler pays 0."""
+    flags = ["--env-id", "toy_envs:Peak-v0", "--popart-beta", 1, "--total-timesteps", 16]
+    (row,) = rows(experiment.train(tmp_path / "run", *flags, "--tau", 0))
+    assert row["charts/episodes"] == 8
+    assert row["popart/mean"] == pytest.approx(row["charts/episodic_return"], rel=1e-5)
+
+
+def test_an_epoch_visits_each_sample_once_and_target_kl_stops_early():
+    seen = []
+
+    def gradient_step(indices):
+        seen.append(indices)
+        return {"approx_kl": torch.tensor(0.01 * len(seen))}
+
+    metrics = EAPO.script.update(
+        gradient_step, EAPO.args("--update-epochs", 9, "--target-kl", 0.03)
+    )
+    epochs = torch.cat(seen).view(-1, 16)
+    assert np.array_equal(np.sort(epochs), [range(16)] * 2)
+    assert not torch.equal(*epochs)
+    assert metrics == {"losses/approx_kl": pytest.approx(0.025)}

@@ -1,0 +1,86 @@
+"""Procgen's ids, levels and precision."""
+
+import numpy as np
+import pytest
+import torch
+
+import eapo_procgen as procgen
+import paper
+from support import EAPO_PROCGEN, build, flat, over, rows
+
+both_scripts = over("eapo_procgen", "ppo_procgen")
+
+
+@pytest.mark.parametrize("game", paper.GAMES)
+def test_every_game_steps_and_its_two_sets_of_levels_never_meet(game):
+    args = EAPO_PROCGEN.args("--env-id", game)
+    assert build(EAPO_PROCGEN, args)[2].obs.float().std() > 10
+    levels = {}
+    for suite, make_envs in procgen.procgen_suites(args).items():
+        envs = make_envs(list(range(4)))
+        levels[suite] = np.concatenate([envs.reset()[1]["level_seed"] for _ in range(8)])
+    assert (
+        0 <= levels["eval_train"].min() <= levels["eval_train"].max() < 200 <= levels["eval"].min()
+    )
+    assert len(set(levels["eval"])) == 32
+
+
+@both_scripts
+def test_training_stays_on_the_training_levels(experiment, tmp_path, monkeypatch):
+    levels, real_step = set(), experiment.script.Episodes.step
+
+    def step(self, actions):
+        levels.update(self.envs.reset()[1]["level_seed"])
+        return real_step(self, actions)
+
+    monkeypatch.setattr(experiment.script.Episodes, "step", step)
+    last = rows(experiment.train(tmp_path / "run", "--num-levels", 3, "--num-evals", 1))[-1]
+    assert levels == {0, 1, 2}
+    for suite in "eval", "eval_train":  # six steps of a nearly uniform policy
+        assert last[f"{suite}/trajectory_entropy"] == pytest.approx(6 * np.log(15), rel=0.05)
+
+
+@both_scripts
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--env-id starpilot", "StarpilotEasy-v0"),
+        ("--env-id StarPilot", "StarpilotEasy-v0"),
+        ("--env-id StarpilotEasy-v0", "StarpilotEasy-v0"),
+        ("--env-id CoinRunHard-v0", "CoinrunHard-v0"),
+        ("--env-id maze --distribution-mode Hard", "MazeHard-v0"),
+    ],
+)
+def test_ids_as_people_type_them(experiment, flags, expected):
+    assert experiment.args(*flags.split()).env_id == expected
+
+
+@both_scripts
+def test_a_missing_qt_gives_the_install_command(experiment, tmp_path, monkeypatch):
+    from envpool import procgen as package
+
+    monkeypatch.delattr(package, "ProcgenEnvSpec")
+    monkeypatch.setattr(package, "_PROCGEN_IMPORT_ERROR", ImportError("libQt5Gui.so.5"))
+    assert "apt-get install libqt5gui5" in experiment.refusal(tmp_path / "run")
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_bf16_follows_the_gpu(supported, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: supported)
+    assert procgen.parse_args([]).bf16 is supported
+
+
+def test_a_bf16_trunk_has_float32_heads_and_nearly_the_float32_gradient():
+    args = EAPO_PROCGEN.args("--no-bf16")
+    agent, loss_fn, batch, _ = build(EAPO_PROCGEN, args)
+    inner, gradients = [], []
+    agent.cnn.register_forward_hook(lambda module, inputs, output: inner.append(output))
+    for agent.bf16 in False, True:
+        parts = torch.autograd.grad(loss_fn(agent, flat(batch), args)[0], list(agent.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert batch.obs.dtype == torch.uint8
+    assert [x.dtype for x in inner] == [torch.float32, torch.bfloat16]
+    assert inner[1].is_contiguous(memory_format=torch.channels_last)
+    assert {x.dtype for x in agent.heads(batch.obs[0])} == {torch.float32}
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99

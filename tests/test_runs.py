@@ -1,0 +1,248 @@
+"""What every script promises about its run folder: logging, determinism, stopping and resuming."""
+
+import contextlib
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import termios
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from support import (
+    EAPO,
+    EXPERIMENTS,
+    ROOT,
+    SAC,
+    checkpoint,
+    config,
+    contents,
+    continuous,
+    every_experiment,
+    on_policy,
+    over,
+    rows,
+    run,
+    same_weights,
+)
+
+ENDLESS = ["--env-id", "toy_envs:Endless-v0", "--checkpoint-seconds", 0, "--eval-max-steps", 5]
+
+
+def steps(folder, key="charts/SPS"):
+    return [row["global_step"] for row in rows(folder) if key in row]
+
+
+@pytest.fixture(autouse=True)
+def short_sac_rows(monkeypatch):
+    monkeypatch.setattr(SAC.script, "STEPS_PER_ROW", 16)
+
+
+@every_experiment
+def test_the_folder_describes_the_run(experiment, tmp_path):
+    folder = experiment.train(tmp_path / "run", "--gamma", 0.9, "--num-evals", 2)
+    saved, script = config(folder), Path(experiment.script.__file__)
+    assert (saved["format_version"], saved["finished"], saved["args"]["gamma"]) == (1, True, 0.9)
+    assert saved["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    assert (folder / script.name).read_bytes() == script.read_bytes()
+    assert steps(folder, "eval/trajectory_entropy") == steps(folder)[1:]
+    assert checkpoint(folder)["progress"]["global_step"] == steps(folder)[-1] >= 48
+
+
+@on_policy
+def test_cleanrls_metrics_and_the_annealed_rate(experiment, tmp_path):
+    log = rows(experiment.train(tmp_path / "run", "--anneal-lr", "--learning-rate", 3e-4))
+    assert [row["charts/learning_rate"] for row in log] == pytest.approx([3e-4, 2e-4, 1e-4])
+    names = "policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "explained_variance"
+    assert {f"losses/{name}" for name in names} <= log[0].keys()
+    assert ("losses/entropy_critic_loss" in log[0]) == ("eapo" in experiment.script.__name__)
+
+
+@every_experiment
+def test_the_seed_alone_decides_the_weights(experiment, tmp_path):
+    plain = experiment.train(tmp_path / "plain")
+    watched = experiment.train(tmp_path / "watched", "--num-evals", 3, "--checkpoint-seconds", 0)
+    assert same_weights(plain, watched)
+    assert not same_weights(plain, experiment.train(tmp_path / "other", "--seed", 2))
+
+
+@over("eapo", "eapo_procgen", "sac")
+def test_video_needs_no_display_and_leaves_the_weights_alone(experiment, tmp_path):
+    """In a new process, since this one may have imported envpool before EGL."""
+    headless = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
+    result = run(experiment.command("--run-dir", "filmed", "--capture-video"), env=headless)
+    assert result.returncode == 0, result.stderr
+    assert same_weights(tmp_path / "filmed", experiment.train(tmp_path / "plain"))
+    (path,) = (tmp_path / "filmed" / "videos").iterdir()
+    with Image.open(path) as video:
+        assert video.n_frames > 3
+        assert len(video.convert("RGB").getcolors(2**24)) > 20
+
+
+@every_experiment
+def test_a_lone_copy_scores_a_saved_run_as_training_did(experiment, tmp_path):
+    folder = experiment.train(tmp_path / "run", "--num-evals", 1)
+    before, expected = contents(folder), rows(folder)[-1]
+    del expected["time/elapsed"]
+    (tmp_path / "empty").mkdir()
+    script = shutil.copy(experiment.script.__file__, tmp_path / "empty")
+    command = [sys.executable, script, "--run-dir", folder, "--evaluate"]
+    result = run(command, cwd=tmp_path / "empty", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert json.loads(result.stdout) == pytest.approx(expected, rel=1e-3)
+    assert contents(folder) == before
+
+
+@every_experiment
+def test_a_finished_run_is_left_alone_extended_or_refused(experiment, tmp_path):
+    folder = experiment.train(tmp_path / "run", "--num-evals", 1)
+    before, early = contents(folder), rows(folder)
+    with pytest.raises(SystemExit) as stop:
+        experiment.train(folder, "--num-evals", 1)
+    assert stop.value.code == 0
+    refusal = experiment.refusal(folder, "--gamma", 0.5, "--seed", 7)
+    assert "--seed was 1, now 7" in refusal and "--gamma was 0.99" in refusal
+    assert contents(folder) == before
+
+    experiment.train(folder, "--num-evals", 1, "--total-timesteps", 96)
+    assert rows(folder)[: len(early)] == early
+    assert steps(folder, "eval/episodic_return") == [steps(folder)[2], steps(folder)[5]]
+    assert (
+        checkpoint(folder)["q_optimizer" if experiment is SAC else "optimizer"]["state"][0]["step"]
+        >= 24
+    )
+
+
+@every_experiment
+def test_a_resume_restores_all_of_the_learner(experiment, tmp_path, monkeypatch):
+    saved = checkpoint(folder := experiment.train(tmp_path / "run"))
+    monkeypatch.setattr(experiment.script.Run, "keep_training", lambda self: False)
+    restored = checkpoint(experiment.train(folder, "--total-timesteps", 96))
+    for name in saved.keys() - {"progress"}:
+        part = (lambda x: x["state"]) if "optimizer" in name else dict
+        torch.testing.assert_close(part(restored[name]), part(saved[name]), rtol=0, atol=0)
+
+
+@continuous
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_saves_and_the_same_command_continues(experiment, name, tmp_path, monkeypatch):
+    flags = [*ENDLESS, "--checkpoint-seconds", 1000]
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_FAULT", f"{name}:12")
+        assert experiment.refusal(tmp_path / "run", *flags) == str(128 + signal.Signals[name])
+    assert checkpoint(tmp_path / "run")["progress"]["global_step"] == 32
+    assert "already past" in experiment.refusal(tmp_path / "run", *flags, "--total-timesteps", 20)
+    assert steps(experiment.train(tmp_path / "run", *flags)) == [16, 32, 48]
+
+
+def test_an_interrupted_final_evaluation_is_made_on_resuming(tmp_path, monkeypatch):
+    flags = [*ENDLESS, "--num-evals", 1, "--eval-max-steps", 50]
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_FAULT", "SIGTERM:40")
+        EAPO.refusal(tmp_path / "run", *flags)
+    assert not config(tmp_path / "run")["finished"]
+    assert steps(EAPO.train(tmp_path / "run", *flags), "eval/episodic_return") == [48]
+
+
+def test_a_kill_loses_and_doubles_no_row(tmp_path):
+    flags = [*ENDLESS, "--checkpoint-seconds", 1000, "--num-evals", 3, "--total-timesteps", 144]
+    result = run(
+        EAPO.command("--run-dir", "run", *flags), env=os.environ | {"TOY_FAULT": "SIGKILL:44"}
+    )
+    folder = tmp_path / "run"
+    assert result.returncode == -signal.SIGKILL
+    assert checkpoint(folder)["progress"]["global_step"] == 48 < steps(folder)[-1]
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"global_step": 9')
+    assert steps(EAPO.train(folder, *flags)) == list(range(16, 145, 16))
+    assert steps(folder, "eval/episodic_return") == [48, 96, 144]
+
+
+@every_experiment
+def test_dying_in_a_save_leaves_the_last_checkpoint_good(experiment, tmp_path, monkeypatch):
+    real_save = torch.save
+
+    def save(state, file):
+        if state["progress"]["global_step"] > 24:
+            file.write(b"half a checkpoint")
+            raise SystemExit(137)
+        real_save(state, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", save)
+        experiment.refusal(tmp_path / "run", "--checkpoint-seconds", 0)
+    assert checkpoint(tmp_path / "run")["progress"]["global_step"] == 16
+    assert [step // 16 for step in steps(experiment.train(tmp_path / "run"))] == [1, 2, 3]
+
+
+@continuous
+@pytest.mark.parametrize("fault", ["reward", "huge", "obs"])
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_a_non_finite_value_stops_the_run_at_a_good_checkpoint(
+    experiment, fault, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TOY_FAULT", f"{fault}:12")
+    assert "non-finite" in experiment.refusal(tmp_path / "run", *ENDLESS)
+    saved = checkpoint(tmp_path / "run")
+    assert saved["progress"]["global_step"] == 16
+    assert all(x.isfinite().all() for x in saved["agent"].values())
+
+
+@every_experiment
+def test_two_jobs_in_one_second_get_two_folders(experiment, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1000)
+    args = experiment.args("--exp-name", "a/b")
+    folders = [str(experiment.script.make_run_folder(args)) for _ in range(2)]
+    assert folders == [f"runs/{args.env_id}__a-b__1__{stamp}" for stamp in (1000, 1001)]
+
+
+def test_a_live_run_draws_a_bar_and_keeps_others_out(tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    flags = ["--total-timesteps", "1e9"]
+    with subprocess.Popen(EAPO.command("--run-dir", "run", *flags), stderr=terminal) as process:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"return" not in shown:
+                shown += os.read(screen, 1000)
+            assert "in use by another process" in EAPO.refusal(tmp_path / "run", *flags)
+        finally:
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(OSError):
+                while os.read(screen, 1000):
+                    pass
+    assert process.returncode == 130
+    assert b"\r" in shown and b"step/s" in shown and b"<" in shown
+
+
+def test_a_log_file_gets_plain_lines(tmp_path, capsys):
+    EAPO.train(tmp_path / "run", "--checkpoint-seconds", 0, "--num-steps", 128)
+    output = capsys.readouterr().err
+    assert "\r" not in output and "step/s] return" in output
+
+
+def test_a_resume_with_an_edited_script_keeps_both_versions(tmp_path, monkeypatch):
+    folder, original = EAPO.train(tmp_path / "run"), EAPO.script.SOURCE
+    monkeypatch.setattr(EAPO.script, "SOURCE", b"edited")
+    EAPO.train(folder, "--total-timesteps", 64)
+    assert (folder / "eapo_continuous.py").read_bytes() == original
+    assert (folder / "eapo_continuous_from_step_48.py").read_bytes() == b"edited"
+    assert len(config(folder)["sources"]) == 2
+
+
+@pytest.mark.parametrize("name", ["eapo", "ppo", "sac"])
+def test_format_1_folders_still_open(name, tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests" / "format_1" / name, tmp_path / "run")
+    experiment, old = EXPERIMENTS[name], rows(folder)
+    experiment.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
+    score = json.loads(capsys.readouterr().out)["eval/episodic_return"]
+    assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
+    log = rows(experiment.train(folder, "--total-timesteps", 96))
+    assert log[: len(old)] == old and log[-1]["global_step"] >= 96
