@@ -34,6 +34,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
+# Both must come before the imports below.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle torch threads give way to the simulator
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # lets MuJoCo render
+
+import envpool
 import gymnasium as gym
 import numpy as np
 import torch
@@ -42,10 +48,6 @@ import tyro
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from tqdm import tqdm
-
-with contextlib.suppress(OSError):  # MuJoCo can render only if EGL is loaded before envpool
-    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-import envpool
 
 # ---------------------------------------- Settings ----------------------------------------
 
@@ -82,9 +84,15 @@ PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
     "max_grad_norm": 0.5,
 }
 TUNED_CONTINUOUS = {
-    "learning_rate": 5e-4,
-    "anneal_lr": True,
     "squash": True,
+    "critic_width": 256,
+    "learning_rate": 3e-4,
+    "anneal_lr": True,
+    "num_steps": 64,
+    "update_epochs": 5,
+    "gamma": 0.995,
+    "gae_lambda": 0.8,
+    "clip_coef": 0.2,
 }
 TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
 
@@ -704,9 +712,9 @@ def collect_rollout(episodes: Episodes, act: Callable, batch: Batch) -> Rollout:
     """Play T steps with the current policy and store them in `batch`."""
     steps = []
     for t in range(len(batch.obs)):
-        batch.obs[t], env_action, batch.log_probs[t], batch.actions[t], batch.values[t] = act(
-            as_tensor(episodes.obs)
-        )
+        obs, env_action, log_prob, action, values = act(as_tensor(episodes.obs))
+        batch.obs[t], batch.actions[t] = obs, action
+        batch.log_probs[t], batch.values[t] = log_prob, values
         steps.append(episodes.step(env_action.cpu().numpy()))
     *_, last_values = act(as_tensor(episodes.obs))
     values = torch.cat([batch.values, last_values[None]]).cpu().numpy()
@@ -719,16 +727,20 @@ def make_gradient_step(
     loss_fn: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
 ) -> Callable[[Tensor], dict[str, Tensor]]:
     """One Adam step on the samples at the given indices."""
-    loss_fn = compiled(loss_fn, args)
+
+    def minibatch_loss(indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, terms = loss_fn(agent, Batch(*(x.flatten(0, 1)[indices] for x in batch)), args)
+        return loss, {name: term.detach() for name, term in terms.items()}
+
+    fast_loss = compiled(minibatch_loss, args)
 
     def gradient_step(indices: Tensor) -> dict[str, Tensor]:
-        minibatch = Batch(*(x.flatten(0, 1)[indices] for x in batch))
-        loss, terms = loss_fn(agent, minibatch, args)
+        loss, terms = fast_loss(indices)
         optimizer.zero_grad()
         loss.backward()
         terms["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
         optimizer.step()
-        return {name: term.detach() for name, term in terms.items()}
+        return terms
 
     return graphed(gradient_step, args)
 
@@ -887,6 +899,9 @@ def set_up_torch(args: Args) -> None:
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not args.torch_deterministic
+    if not args.cuda:  # have malloc reuse large blocks, not map fresh pages for each activation
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
 
 
 def as_tensor(obs: np.ndarray) -> Tensor:
@@ -1094,9 +1109,7 @@ class Run:
             script = script.with_stem(f"{script.stem}_from_step_{self.step}")
         write_atomically(script, lambda file: file.write(SOURCE))
 
-        self.tracker: Any = (
-            start_wandb(self.folder, self.config["run_id"], args) if args.track else None
-        )
+        self.tracker: Any = args.track and start_wandb(self.folder, self.config["run_id"], args)
         self.unsent: list[dict[str, float]] = []
         if self.tracker and not self.tracker.offline:  # rows that a kill kept from the server
             metrics.seek(0)
@@ -1135,9 +1148,8 @@ class Run:
     def stop_if_signalled(self) -> None:
         if self.signal:
             self.save()
-            tqdm.write(
-                f"stopped; add --run-dir {shlex.quote(str(self.folder))} to resume", sys.stderr
-            )
+            folder = shlex.quote(str(self.folder))
+            tqdm.write(f"stopped; to resume, run it again with --run-dir {folder}", sys.stderr)
             raise SystemExit(128 + self.signal)
 
     def keep_training(self) -> bool:
@@ -1151,7 +1163,7 @@ class Run:
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
             self.save()
             if self.bar.disable:
-                line = self.plain_line(self.step, elapsed=self.saved_at - self.began)
+                line = self.plain_line(n=self.step, elapsed=self.saved_at - self.began)
                 print(line, self.status, file=sys.stderr)
         return self.step < total
 

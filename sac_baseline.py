@@ -33,6 +33,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NamedTuple
 
+# Both must come before the imports below.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle torch threads give way to the simulator
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # lets MuJoCo render
+
+import envpool
 import gymnasium as gym
 import numpy as np
 import torch
@@ -41,10 +47,6 @@ import tyro
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from tqdm import tqdm
-
-with contextlib.suppress(OSError):  # MuJoCo can render only if EGL is loaded before envpool
-    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-import envpool
 
 # ---------------------------------------- Settings ----------------------------------------
 
@@ -440,7 +442,7 @@ def q_loss(agent: SacAgent, batch: Transitions, args: Args) -> tuple[Tensor, dic
     errors = (q - soft_bellman_target(agent, batch, args)).square().mean(1)
     terms = {"qf1_values": q[0].mean(), "qf2_values": q[1].mean()}
     terms |= {"qf1_loss": errors[0], "qf2_loss": errors[1], "qf_loss": errors.mean()}
-    return errors.sum(), terms
+    return errors.sum(), {name: term.detach() for name, term in terms.items()}
 
 
 def policy_loss(agent: SacAgent, obs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -450,7 +452,8 @@ def policy_loss(agent: SacAgent, obs: Tensor) -> tuple[Tensor, dict[str, Tensor]
     terms = {"alpha": alpha, "entropy": entropy}
     terms["actor_loss"] = -agent.q(obs, action).amin(0).mean() - alpha.detach() * entropy
     terms["alpha_loss"] = alpha * (entropy.detach() - agent.target_entropy)
-    return terms["actor_loss"] + terms["alpha_loss"], terms
+    loss = terms["actor_loss"] + terms["alpha_loss"]
+    return loss, {name: term.detach() for name, term in terms.items()}
 
 
 # ---------------------------------- Acting and updating -----------------------------------
@@ -503,7 +506,7 @@ def make_update_cycle(
                     descend(loss, *policy_optimizers)
             if i % args.target_network_frequency == 0:
                 torch._foreach_lerp_(target_weights, [w.detach() for w in weights], args.polyak)
-        return {name: term.detach() for name, term in (q_terms | policy_terms).items()}
+        return q_terms | policy_terms
 
     return graphed(update_cycle, args)
 
@@ -649,6 +652,9 @@ def set_up_torch(args: Args) -> None:
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not args.torch_deterministic
+    if not args.cuda:  # have malloc reuse large blocks, not map fresh pages for each activation
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
 
 
 def as_tensor(obs: np.ndarray) -> Tensor:
@@ -856,9 +862,7 @@ class Run:
             script = script.with_stem(f"{script.stem}_from_step_{self.step}")
         write_atomically(script, lambda file: file.write(SOURCE))
 
-        self.tracker: Any = (
-            start_wandb(self.folder, self.config["run_id"], args) if args.track else None
-        )
+        self.tracker: Any = args.track and start_wandb(self.folder, self.config["run_id"], args)
         self.unsent: list[dict[str, float]] = []
         if self.tracker and not self.tracker.offline:  # rows that a kill kept from the server
             metrics.seek(0)
@@ -897,9 +901,8 @@ class Run:
     def stop_if_signalled(self) -> None:
         if self.signal:
             self.save()
-            tqdm.write(
-                f"stopped; add --run-dir {shlex.quote(str(self.folder))} to resume", sys.stderr
-            )
+            folder = shlex.quote(str(self.folder))
+            tqdm.write(f"stopped; to resume, run it again with --run-dir {folder}", sys.stderr)
             raise SystemExit(128 + self.signal)
 
     def keep_training(self) -> bool:
@@ -913,7 +916,7 @@ class Run:
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
             self.save()
             if self.bar.disable:
-                line = self.plain_line(self.step, elapsed=self.saved_at - self.began)
+                line = self.plain_line(n=self.step, elapsed=self.saved_at - self.began)
                 print(line, self.status, file=sys.stderr)
         return self.step < total
 

@@ -75,7 +75,7 @@ def test_the_seed_alone_decides_the_weights(experiment, tmp_path):
 
 @over("eapo", "eapo_procgen", "sac")
 def test_video_needs_no_display_and_leaves_the_weights_alone(experiment, tmp_path):
-    """In a new process, since this one may have imported envpool before EGL."""
+    """In a new process, since a failed renderer would end this one."""
     headless = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
     result = run(experiment.command("--run-dir", "filmed", "--capture-video"), env=headless)
     assert result.returncode == 0, result.stderr

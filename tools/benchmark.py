@@ -35,14 +35,14 @@ CASES = {
     "ant": Case("eapo_continuous --env-id Ant-v4", baseline=True),
     "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", baseline=True),
     "starpilot": Case("eapo_procgen --env-id starpilot", 16384, baseline=True),
-    "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 400", 500),
+    "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 1", 500),
     "humanoid": Case("eapo_continuous --env-id Humanoid-v4"),
     "hopper": Case("eapo_continuous --env-id Hopper-v4"),
     "coinrun": Case("eapo_procgen --env-id coinrun", 16384),
     "8-envs": Case("eapo_continuous --num-envs 8", 2048),
     "1024-envs": Case("eapo_continuous --num-envs 1024 --num-steps 8"),
     "gymnasium": Case("eapo_continuous --env-id gymnasium:Pendulum-v1"),
-    "tuned": Case("eapo_continuous --preset tuned --num-steps 64", 2048),
+    "tuned": Case("eapo_continuous --preset tuned", 2048),
     "checkpoints": Case("eapo_continuous --checkpoint-seconds 0", peers=False),
 }
 HEADLINE = ["ant", "halfcheetah", "starpilot", "sac"]
@@ -56,6 +56,8 @@ class Args:
     """only these cases"""
     rows: int | None = None
     """timed rows (rollouts, or 500 SAC steps) in each run; by default 10, or 4 with --quick"""
+    short_rollouts: bool = False
+    """for CPUs: Procgen rollouts of one minibatch, which keeps the work per step the same"""
     out: Path | None = None
     """also write the measurements here, as JSON"""
 
@@ -98,7 +100,10 @@ def summarise(rows: list[dict[str, float]], seconds: float) -> dict[str, Any]:
 
 def measure(command: list[str], steps: int, folder: Path, resume: bool) -> dict[str, Any]:
     seconds, memory = launch(command, folder, steps)
-    result = summarise(rows := read_rows(folder), seconds) | {"RAM GB": memory, "resume s": ""}
+    result: dict[str, Any] = summarise(rows := read_rows(folder), seconds) | {
+        "RAM GB": memory,
+        "resume s": "",
+    }
     if resume:  # to the end of the next row, less that row's steps at the steady rate
         seconds, _ = launch([*command, "--num-evals", "0"], folder, steps + 1)
         added = read_rows(folder)[-1]["global_step"] - rows[-1]["global_step"]
@@ -130,7 +135,10 @@ def main(args: Args) -> None:
         args.out.parent.mkdir(parents=True, exist_ok=True)
     results: list[dict[str, Any]] = []
     for name in names:
-        case, rates = CASES[name], []
+        case, rates = CASES[name], list[float]()
+        if args.short_rollouts and "procgen" in case.command:
+            command_line = f"{case.command} --num-steps 32 --num-minibatches 1"
+            case = case._replace(command=command_line, row=case.row // 8)
         with tempfile.TemporaryDirectory() as scratch:
             for program, command in programs(case, args.quick).items():
                 print(f"{name}: {program}", file=sys.stderr)

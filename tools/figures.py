@@ -167,7 +167,8 @@ def intervals(methods: Methods, aggregates: tables.Table, path: Path) -> None:
 
 
 def table_picture(table: tables.Table, path: Path) -> None:
-    cells = [[textwrap.fill(cell, 19) for cell in row] for row in table]
+    cells = [[textwrap.fill(cell, 22) for cell in row] for row in table]
+    cells[0] = ["\n(".join(textwrap.fill(x, 22) for x in title.split(" (")) for title in table[0]]
     heights = [0.08 + 0.15 * max(cell.count("\n") + 1 for cell in row) for row in cells]
     figure = Figure((1.4 * len(cells[0]), sum(heights) + 0.1))
     y, total = 0.05, sum(heights) + 0.1

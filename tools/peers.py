@@ -9,10 +9,13 @@ DIR/metrics.jsonl under the script's metric names.
 import importlib
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in the scripts
 
 import gymnasium as gym
 import numpy as np

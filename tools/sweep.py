@@ -176,7 +176,8 @@ def pack(args: Args, runs: int) -> list[tuple[str | None, int]]:
 def execute(todo: list[Job], args: Args) -> None:
     for job in todo:
         job.prepare()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for signum in signal.SIGINT, signal.SIGTERM:
+        signal.signal(signum, signal.default_int_handler)
     with tqdm(total=len(todo), unit="run", smoothing=0, disable=None) as bar:
         ended = itertools.count(1)
 
