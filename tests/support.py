@@ -120,6 +120,7 @@ def build(experiment, args):
     else:
         critics, estimate, loss = 2, script.soft_advantages, script.eapo_loss
     agent = network(make_envs(args, [0]), args, critics).to(script.get_device(args))
+    agent.critic_head.linear.reset_parameters()  # never zero, so its gradient reaches the trunk
     batch = script.allocate_batch(agent, make_envs(args, [0]), args)
     episodes = script.Episodes(make_envs(args, list(range(args.num_envs))))
     rollout = script.collect_rollout(episodes, script.make_actor(agent.act, args), batch)
