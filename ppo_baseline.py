@@ -236,9 +236,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     typed = tyro.cli(Args, args=argv, description=__doc__)
     if typed.evaluate:
         require(typed.run_dir, "--evaluate needs --run-dir")
-        saved = read_config(Path(typed.run_dir or ""))["args"]
-        kept = vars(typed).keys() - RUN_FLAGS | {"eval_episodes", "eval_max_steps"}
-        defaults = {name: saved[name] for name in kept if name in saved}
+        saved, usual = read_config(Path(typed.run_dir or ""))["args"], as_json(Args())
+        kept = usual.keys() - RUN_FLAGS | {"eval_episodes", "eval_max_steps"}
+        defaults = {name: saved[name] for name in kept & saved.keys() if saved[name] != usual[name]}
     else:
         defaults = typed.defaults()
     args = tyro.cli(Args, args=argv, default=Args(**defaults))
@@ -856,7 +856,8 @@ class Evaluator:
         metrics: dict[str, float] = {}
         with self.own_randomness("eval", step, self.args.eval_episodes) as seeds:
             for suite, make_envs in self.suites.items():
-                scores = play_episodes(self.act, make_envs(seeds), self.args, poll)
+                with contextlib.closing(make_envs(seeds)) as envs:
+                    scores = play_episodes(self.act, envs, self.args, poll)
                 metrics |= {f"{suite}/{name}": score for name, score in scores.items()}
         return metrics
 
@@ -986,8 +987,13 @@ FORMAT_VERSION = 1
 SOURCE = Path(__file__).read_bytes()
 
 
+def as_json(args: Args) -> dict[str, Any]:
+    """The flags as they read back from config.json, where a tuple is a list and a path is text."""
+    return json.loads(json.dumps(vars(args), default=str))
+
+
 def get_settings(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name not in RUN_FLAGS}
+    return {name: value for name, value in as_json(args).items() if name not in RUN_FLAGS}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -1002,7 +1008,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 def refuse_changes(config: dict[str, Any], args: Args, allowed: set[str]) -> None:
     foreign = sorted(set(config["settings"]) - vars(args).keys())
     require(not foreign, f"{args.run_dir} was written by {config['script']}, with flags {foreign}")
-    saved = vars(Args()) | config["args"]  # a flag added since then had its default
+    saved = as_json(Args()) | config["args"]  # a flag added since then had its default
     changes = [
         f"--{name.replace('_', '-')} was {saved[name]}, now {value}"
         for name, value in get_settings(args).items()
@@ -1056,7 +1062,7 @@ def describe_run(args: Args) -> dict[str, Any]:
         "sources": [hashlib.sha256(SOURCE).hexdigest()[:12]],
         "totals": [args.total_timesteps],
         "run_id": uuid.uuid4().hex[:12],
-        "args": vars(args),
+        "args": as_json(args),
         "settings": list(get_settings(args)),
         "versions": {name: importlib.metadata.version(name) for name in libraries},
         "hardware": {

@@ -1,6 +1,7 @@
 """Defaults, typed input, and the errors for bad input."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -175,6 +176,12 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(experiment, damage,
     for flags in ["--total-timesteps", 96], ["--evaluate"]:
         assert "damaged" in experiment.refusal(path.parent, *flags)
     assert contents(tmp_path) == before
+
+
+def test_a_missing_renderer_is_refused_with_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda name: SimpleNamespace(mallopt=lambda *_: 1))
+    assert "apt-get install libegl1" in EAPO.refusal(tmp_path / "run", "--capture-video")
+    assert not (tmp_path / "run").exists()
 
 
 def test_somebody_elses_folder_is_not_overwritten(tmp_path):

@@ -55,7 +55,7 @@ class Args:
     cases: tuple[str, ...] = ()
     """only these cases"""
     rows: int | None = None
-    """timed rows (rollouts, or 500 SAC steps) in each run; by default 10, or 4 with --quick"""
+    """timed rows (rollouts, or 500 SAC steps) in each run; by default 20, or 6 with --quick"""
     short_rollouts: bool = False
     """for CPUs: Procgen rollouts of one minibatch, which keeps the work per step the same"""
     out: Path | None = None
@@ -126,7 +126,7 @@ def programs(case: Case, quick: bool) -> dict[str, list[str]]:
 
 def main(args: Args) -> None:
     names = [name.lower() for name in args.cases] or (HEADLINE if args.quick else list(CASES))
-    rows = (4 if args.quick else 10) if args.rows is None else args.rows
+    rows = (6 if args.quick else 20) if args.rows is None else args.rows
     if unknown := set(names) - CASES.keys():
         raise SystemExit(f"error: --cases: {', '.join(unknown)} is not one of {', '.join(CASES)}")
     if rows < 2:
