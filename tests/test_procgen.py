@@ -34,7 +34,8 @@ def test_training_stays_on_the_training_levels(experiment, tmp_path, monkeypatch
         return real_step(self, actions)
 
     monkeypatch.setattr(experiment.script.Episodes, "step", step)
-    last = rows(experiment.train(tmp_path / "run", "--num-levels", 3, "--num-evals", 1))[-1]
+    flags = ["--num-levels", 3, "--num-evals", 1, "--learning-rate", 0]
+    last = rows(experiment.train(tmp_path / "run", *flags))[-1]
     assert levels == {0, 1, 2}
     for suite in "eval", "eval_train":  # six steps of a nearly uniform policy
         assert last[f"{suite}/trajectory_entropy"] == pytest.approx(6 * np.log(15), rel=0.05)

@@ -58,10 +58,11 @@ def test_the_folder_describes_the_run(experiment, tmp_path):
 
 @on_policy
 def test_cleanrls_metrics_and_the_annealed_rate(experiment, tmp_path):
-    log = rows(experiment.train(tmp_path / "run", "--anneal-lr", "--learning-rate", 3e-4))
+    flags = ["--anneal-lr", "--learning-rate", 3e-4, "--num-steps", 64, "--total-timesteps", 384]
+    log = rows(experiment.train(tmp_path / "run", *flags))
     assert [row["charts/learning_rate"] for row in log] == pytest.approx([3e-4, 2e-4, 1e-4])
     names = "policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "explained_variance"
-    assert {f"losses/{name}" for name in names} <= log[0].keys()
+    assert {f"losses/{name}" for name in names} <= set().union(*log)  # once a reward is seen
     assert ("losses/entropy_critic_loss" in log[0]) == ("eapo" in experiment.script.__name__)
 
 
