@@ -24,6 +24,7 @@ import math
 import os
 import platform
 import re
+import resource
 import shlex
 import signal
 import sys
@@ -293,46 +294,63 @@ def clip_actions(actions: np.ndarray, space: gym.Space) -> np.ndarray:
 
 
 class Episodes:
-    """Steps the training environments and keeps the score of each episode.
+    """Steps one pool of environments and keeps the score of each episode.
 
     An episode's last step returns its final observation. The step after it is a filler: it
     ignores the action, pays nothing and returns the next episode's first observation.
     """
 
     def __init__(self, envs: Any) -> None:
-        self.envs = envs
+        self.envs, self.space = envs, envs.single_action_space
         self.obs = envs.reset()[0]
         self.ended = np.zeros(len(self.obs), bool)  # the next step of these is a filler
-        self.returns, self.lengths = np.zeros((2, len(self.obs)))
-        self.finished: list[tuple[float, float]] = []
+        self.steps: list[tuple[np.ndarray, ...]] = []  # what `receive` returned, until scored
+        self.carried = np.zeros((len(self.obs), 2))  # the return and length of open episodes
         self.seconds = 0.0
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Returns reward, terminated, truncated and real (not a filler), each [N]."""
-        actions, start = clip_actions(actions, self.envs.single_action_space), time.perf_counter()
-        self.obs, reward, terminated, truncated, _ = self.envs.step(actions)
+    def send(self, actions: np.ndarray) -> None:
+        """Start a step. envpool runs it in the background; gymnasium waits for `receive`."""
+        actions, start = clip_actions(actions, self.space), time.perf_counter()
+        if hasattr(self.envs, "send"):
+            self.envs.send(actions)
+            self.finish_step = self.envs.recv
+        else:
+            self.finish_step = partial(self.envs.step, actions)
         self.seconds += time.perf_counter() - start
-        if not math.isfinite(reward.sum()):
-            raise FloatingPointError("the environment returned a non-finite reward")
-        real, self.ended = ~self.ended, terminated | truncated
-        self.returns += reward
-        self.lengths += real
-        for i in self.ended.nonzero()[0]:
-            self.finished.append((self.returns[i], self.lengths[i]))
-            self.returns[i] = self.lengths[i] = 0
-        return reward, terminated, truncated, real
 
-    def pop_metrics(self) -> dict[str, float]:
-        """Covers the time since the last call."""
-        metrics = {"charts/episodes": len(self.finished), "time/simulator": self.seconds}
-        if self.finished:
-            mean_return, mean_length = np.mean(self.finished, axis=0)
-            metrics |= {
-                "charts/episodic_return": mean_return,
-                "charts/episodic_length": mean_length,
-            }
-        self.finished, self.seconds = [], 0.0
-        return metrics
+    def receive(self) -> tuple[np.ndarray, ...]:
+        """Finish the step: its reward, terminated, truncated and real (not a filler), each [N]."""
+        start = time.perf_counter()
+        self.obs, reward, terminated, truncated, _ = self.finish_step()
+        self.seconds += time.perf_counter() - start
+        real, self.ended = ~self.ended, terminated | truncated
+        self.steps.append((reward, terminated, truncated, real))
+        return self.steps[-1]
+
+    def unscored(self) -> list[np.ndarray]:
+        """The same four for every step since the last `score`, each [T, N]."""
+        return [np.array(field) for field in zip(*self.steps, strict=True)]
+
+    def score(self) -> list[np.ndarray]:
+        """The return and length of each episode that has ended since the last call."""
+        rewards, terminated, truncated, real = self.unscored()
+        if not np.isfinite(rewards).all():
+            raise FloatingPointError("the environment returned a non-finite reward")
+        totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []
+        for t, i in np.argwhere(terminated | truncated):
+            scores.append(self.carried[i] + totals[t, i])
+            self.carried[i] = -totals[t, i]
+        self.carried += totals[-1]
+        self.steps, self.seconds = [], 0.0
+        return scores
+
+
+def episode_metrics(*pools: Episodes) -> dict[str, float]:
+    """Covers the time since the last call."""
+    metrics = {"time/simulator": sum(pool.seconds for pool in pools)}
+    if scores := [score for pool in pools for score in pool.score()]:
+        metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(scores, 0)
+    return metrics | {"charts/episodes": len(scores)}
 
 
 # ---------------------------------------- Networks ----------------------------------------
@@ -438,31 +456,36 @@ class GaussianAgent(nn.Module):
         if not args.squash:  # start near 0, but inside the bounds, where actions have an effect
             mean_bias.copy_(torch.as_tensor(np.clip(0, space.low, space.high)))
 
-    def heads(self, obs: Tensor) -> tuple[torch.distributions.Normal, Tensor]:
-        x = self.obs_norm(obs)
-        mean, sigma = self.actor_head(self.actor(x)).chunk(2, dim=-1)  # [B, A] each
-        policy = torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
-        return policy, self.critic_head(self.critic(x))
+    def features(self, obs: Tensor) -> Tensor:
+        """What the policy and the critic share."""
+        return self.obs_norm(obs)
+
+    def policy(self, features: Tensor) -> torch.distributions.Normal:
+        mean, sigma = self.actor_head(self.actor(features)).chunk(2, dim=-1)  # [B, A] each
+        return torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
+
+    def values(self, features: Tensor) -> Tensor:
+        return self.critic_head(self.critic(features))  # [B, K]
 
     def log_prob(self, policy: torch.distributions.Normal, action: Tensor) -> Tensor:
         log_prob = policy.log_prob(action).sum(-1)
         return log_prob - self.squash.log_slope(action) if self.squash else log_prob
 
     def act(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """The action for the environment, log pi [B], the unsquashed sample, values [B, K]."""
-        policy, values = self.heads(obs)
+        """The action for the environment, log pi [B], the unsquashed sample, the features."""
+        policy = self.policy(features := self.features(obs))
         action = policy.rsample()  # sample() waits for the GPU, which a CUDA graph cannot do
         env_action = self.squash(action) if self.squash else action
-        return env_action, self.log_prob(policy, action), action, values
+        return env_action, self.log_prob(policy, action), action, features
 
     def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
-        policy, values = self.heads(obs)
+        policy = self.policy(features := self.features(obs))
         entropy = policy.entropy().sum(-1)
         if self.squash:  # no closed form: estimate it at the action, reparameterised
             noise = ((action - policy.loc) / policy.scale).detach()
             entropy = entropy + self.squash.log_slope(policy.loc + policy.scale * noise)
-        return self.log_prob(policy, action), entropy, values
+        return self.log_prob(policy, action), entropy, self.values(features)
 
 
 Agent = GaussianAgent
@@ -560,24 +583,48 @@ def eapo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str,
 def allocate_batch(agent: Agent, envs: Any, args: Args) -> Batch:
     """Storage that is filled in place, so that a CUDA graph always finds it."""
     obs = as_tensor(envs.reset()[0]).to(get_device(args))
-    _, log_prob, action, values = agent.act(obs)
+    _, log_prob, action, features = agent.act(obs)
+    values = agent.values(features)
     examples = [obs, action, log_prob, values, values, log_prob, log_prob.bool()]
     return Batch(*allocate(examples, (args.num_steps, args.num_envs), "--num-steps x --num-envs"))
 
 
-def collect_rollout(episodes: Episodes, act: Callable, batch: Batch) -> Rollout:
-    """Play T steps with the current policy and store them in `batch`."""
-    steps = []
-    for t in range(len(batch.obs)):
-        obs, env_action, log_prob, action, values = act(as_tensor(episodes.obs))
-        batch.obs[t], batch.actions[t] = obs, action
-        batch.log_probs[t], batch.values[t] = log_prob, values
-        steps.append(episodes.step(env_action.cpu().numpy()))
-    *_, last_values = act(as_tensor(episodes.obs))
-    values = torch.cat([batch.values, last_values[None]]).cpu().numpy()
-    rewards, terminated, truncated, real = map(np.stack, zip(*steps, strict=True))
+def start_pools(make_envs: Callable, step: int, args: Args) -> list[Episodes]:
+    """The training environments. With a GPU, many envpool environments run faster as two pools."""
+    seeds = draw_seeds(args.seed, "train", step, args.num_envs)
+    half, odd = divmod(args.num_envs, 2)
+    if not args.cuda or odd or half < 16 or args.env_id not in envpool.list_all_envs():
+        return [Episodes(make_envs(args, seeds))]
+    args = dataclasses.replace(args, num_threads=math.ceil(args.num_threads / 2))
+    return [Episodes(make_envs(args, seeds[:half])), Episodes(make_envs(args, seeds[half:]))]
+
+
+@torch.no_grad()
+def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
+    """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
+    seen = []
+    for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
+        if t > 0:
+            pool.receive()
+        obs, env_action, log_prob, action, features = act(as_tensor(pool.obs))
+        rows = slice(i * len(obs), (i + 1) * len(obs))
+        slots = [batch.obs[t, rows], batch.actions[t, rows], batch.log_probs[t, rows]]
+        torch._foreach_copy_(slots, [obs, action, log_prob])
+        seen.append(features.clone())
+        pool.send(env_action.cpu().numpy())
+    for pool in pools:
+        pool.receive()
+    last_obs = as_tensor(np.concatenate([pool.obs for pool in pools])).to(batch.obs.device)
+    features = torch.cat([*seen, agent.features(last_obs)])
+    values = torch.cat([agent.values(x) for x in features.split(4096)])
+    values = values.unflatten(0, (-1, len(last_obs)))  # [T + 1, N, K]
+
+    steps = zip(*(pool.unscored() for pool in pools), strict=True)
+    rewards, terminated, truncated, real = map(np.hstack, steps)
+    batch.values.copy_(values[:-1])
     batch.real.copy_(torch.from_numpy(real))
-    return Rollout(rewards, terminated, truncated, batch.log_probs.cpu().numpy(), values)
+    log_probs = batch.log_probs.cpu().numpy()
+    return Rollout(rewards, terminated, truncated, log_probs, values.cpu().numpy())
 
 
 def make_gradient_step(
@@ -652,7 +699,7 @@ def play_episodes(act: Callable, envs: Any, args: Args, poll: Callable) -> dict[
     everyone, playing = np.arange(len(obs)), np.ones(len(obs), bool)
     actions = np.zeros((len(obs), *space.shape), space.dtype)
     log_probs, returns, lengths, entropies = np.zeros((4, len(obs)))
-    pooled = not isinstance(envs, gym.vector.SyncVectorEnv)  # envpool can step a subset
+    pooled = hasattr(envs, "send")  # envpool, which can step a subset
     for _ in range(args.eval_max_steps):
         poll()
         live = everyone[playing] if pooled else everyone
@@ -723,11 +770,12 @@ class Evaluator:
         with self.own_randomness("video", step, 1) as seeds:
             envs = self.suites["eval"](seeds, "rgb_array")
             episode = Episodes(envs)
-            while len(frames) < 1000 and not episode.finished:
+            while len(frames) < 1000 and not episode.ended[0]:
                 poll()
                 frames.append(ImageOps.contain(Image.fromarray(envs.render()[0]), (256, 256)))
                 action, *_ = self.agent.act(as_tensor(episode.obs).to(get_device(self.args)))
-                episode.step(action.cpu().numpy())
+                episode.send(action.cpu().numpy())
+                episode.receive()
         path = folder / "videos" / f"step-{step}.gif"
         path.parent.mkdir(exist_ok=True)
         frames[0].save(path, save_all=True, append_images=frames[1:], duration=40, loop=0)
@@ -1041,6 +1089,7 @@ class Run:
         row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
         if steps:
             row["charts/SPS"] = steps / seconds
+        row["charts/memory_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         if self.args.cuda:
             row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
         self.metrics.write(json.dumps(row).encode() + b"\n")
@@ -1132,11 +1181,11 @@ def main(argv: list[str] | None = None) -> None:
     gradient_step = make_gradient_step(eapo_loss, agent, optimizer, batch, args)
 
     with open_run(args, evaluator, agent=agent, optimizer=optimizer) as run:
-        episodes = Episodes(make_envs(draw_seeds(args.seed, "train", run.step, args.num_envs)))
+        pools = start_pools(make_continuous_envs, run.step, args)
         while run.keep_training():
             start = time.perf_counter()
-            rollout = collect_rollout(episodes, act, batch)
-            metrics = episodes.pop_metrics() | {"time/rollout": time.perf_counter() - start}
+            rollout = collect_rollout(pools, agent, act, batch)
+            metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
 
             advantages, targets = soft_advantages(rollout, args)
             batch.advantages.copy_(torch.from_numpy(advantages))

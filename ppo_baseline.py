@@ -22,6 +22,7 @@ import math
 import os
 import platform
 import re
+import resource
 import shlex
 import signal
 import sys
@@ -373,46 +374,63 @@ def clip_actions(actions: np.ndarray, space: gym.Space) -> np.ndarray:
 
 
 class Episodes:
-    """Steps the training environments and keeps the score of each episode.
+    """Steps one pool of environments and keeps the score of each episode.
 
     An episode's last step returns its final observation. The step after it is a filler: it
     ignores the action, pays nothing and returns the next episode's first observation.
     """
 
     def __init__(self, envs: Any) -> None:
-        self.envs = envs
+        self.envs, self.space = envs, envs.single_action_space
         self.obs = envs.reset()[0]
         self.ended = np.zeros(len(self.obs), bool)  # the next step of these is a filler
-        self.returns, self.lengths = np.zeros((2, len(self.obs)))
-        self.finished: list[tuple[float, float]] = []
+        self.steps: list[tuple[np.ndarray, ...]] = []  # what `receive` returned, until scored
+        self.carried = np.zeros((len(self.obs), 2))  # the return and length of open episodes
         self.seconds = 0.0
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Returns reward, terminated, truncated and real (not a filler), each [N]."""
-        actions, start = clip_actions(actions, self.envs.single_action_space), time.perf_counter()
-        self.obs, reward, terminated, truncated, _ = self.envs.step(actions)
+    def send(self, actions: np.ndarray) -> None:
+        """Start a step. envpool runs it in the background; gymnasium waits for `receive`."""
+        actions, start = clip_actions(actions, self.space), time.perf_counter()
+        if hasattr(self.envs, "send"):
+            self.envs.send(actions)
+            self.finish_step = self.envs.recv
+        else:
+            self.finish_step = partial(self.envs.step, actions)
         self.seconds += time.perf_counter() - start
-        if not math.isfinite(reward.sum()):
-            raise FloatingPointError("the environment returned a non-finite reward")
-        real, self.ended = ~self.ended, terminated | truncated
-        self.returns += reward
-        self.lengths += real
-        for i in self.ended.nonzero()[0]:
-            self.finished.append((self.returns[i], self.lengths[i]))
-            self.returns[i] = self.lengths[i] = 0
-        return reward, terminated, truncated, real
 
-    def pop_metrics(self) -> dict[str, float]:
-        """Covers the time since the last call."""
-        metrics = {"charts/episodes": len(self.finished), "time/simulator": self.seconds}
-        if self.finished:
-            mean_return, mean_length = np.mean(self.finished, axis=0)
-            metrics |= {
-                "charts/episodic_return": mean_return,
-                "charts/episodic_length": mean_length,
-            }
-        self.finished, self.seconds = [], 0.0
-        return metrics
+    def receive(self) -> tuple[np.ndarray, ...]:
+        """Finish the step: its reward, terminated, truncated and real (not a filler), each [N]."""
+        start = time.perf_counter()
+        self.obs, reward, terminated, truncated, _ = self.finish_step()
+        self.seconds += time.perf_counter() - start
+        real, self.ended = ~self.ended, terminated | truncated
+        self.steps.append((reward, terminated, truncated, real))
+        return self.steps[-1]
+
+    def unscored(self) -> list[np.ndarray]:
+        """The same four for every step since the last `score`, each [T, N]."""
+        return [np.array(field) for field in zip(*self.steps, strict=True)]
+
+    def score(self) -> list[np.ndarray]:
+        """The return and length of each episode that has ended since the last call."""
+        rewards, terminated, truncated, real = self.unscored()
+        if not np.isfinite(rewards).all():
+            raise FloatingPointError("the environment returned a non-finite reward")
+        totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []
+        for t, i in np.argwhere(terminated | truncated):
+            scores.append(self.carried[i] + totals[t, i])
+            self.carried[i] = -totals[t, i]
+        self.carried += totals[-1]
+        self.steps, self.seconds = [], 0.0
+        return scores
+
+
+def episode_metrics(*pools: Episodes) -> dict[str, float]:
+    """Covers the time since the last call."""
+    metrics = {"time/simulator": sum(pool.seconds for pool in pools)}
+    if scores := [score for pool in pools for score in pool.score()]:
+        metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(scores, 0)
+    return metrics | {"charts/episodes": len(scores)}
 
 
 # ---------------------------------------- Networks ----------------------------------------
@@ -518,31 +536,66 @@ class GaussianAgent(nn.Module):
         if not args.squash:  # start near 0, but inside the bounds, where actions have an effect
             mean_bias.copy_(torch.as_tensor(np.clip(0, space.low, space.high)))
 
-    def heads(self, obs: Tensor) -> tuple[torch.distributions.Normal, Tensor]:
-        x = self.obs_norm(obs)
-        mean, sigma = self.actor_head(self.actor(x)).chunk(2, dim=-1)  # [B, A] each
-        policy = torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
-        return policy, self.critic_head(self.critic(x))
+    def features(self, obs: Tensor) -> Tensor:
+        """What the policy and the critic share."""
+        return self.obs_norm(obs)
+
+    def policy(self, features: Tensor) -> torch.distributions.Normal:
+        mean, sigma = self.actor_head(self.actor(features)).chunk(2, dim=-1)  # [B, A] each
+        return torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
+
+    def values(self, features: Tensor) -> Tensor:
+        return self.critic_head(self.critic(features))  # [B, K]
 
     def log_prob(self, policy: torch.distributions.Normal, action: Tensor) -> Tensor:
         log_prob = policy.log_prob(action).sum(-1)
         return log_prob - self.squash.log_slope(action) if self.squash else log_prob
 
     def act(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """The action for the environment, log pi [B], the unsquashed sample, values [B, K]."""
-        policy, values = self.heads(obs)
+        """The action for the environment, log pi [B], the unsquashed sample, the features."""
+        policy = self.policy(features := self.features(obs))
         action = policy.rsample()  # sample() waits for the GPU, which a CUDA graph cannot do
         env_action = self.squash(action) if self.squash else action
-        return env_action, self.log_prob(policy, action), action, values
+        return env_action, self.log_prob(policy, action), action, features
 
     def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
-        policy, values = self.heads(obs)
+        policy = self.policy(features := self.features(obs))
         entropy = policy.entropy().sum(-1)
         if self.squash:  # no closed form: estimate it at the action, reparameterised
             noise = ((action - policy.loc) / policy.scale).detach()
             entropy = entropy + self.squash.log_slope(policy.loc + policy.scale * noise)
-        return self.log_prob(policy, action), entropy, values
+        return self.log_prob(policy, action), entropy, self.values(features)
+
+
+def folded_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """F.conv2d(x, weight, padding=1) for a 3x3 kernel, up to three times faster on a GPU.
+
+    cuDNN is slow on few channels. So view each run of `fold` pixels in a row as one pixel with
+    `fold` times the channels, and give every output pixel in a run its own shifted kernel.
+    """
+    (count, channels, height, width), outputs = x.shape, len(weight)
+    fold = max([1] + [n for n in (2, 4, 8) if n * channels <= 64 and width % n == 0])
+    shifted = [F.pad(weight, (fold - 1 + i, 2 * fold - 2 - i)) for i in range(fold)]
+    kernel = torch.cat(shifted).unflatten(3, (3, fold)).permute(0, 2, 3, 4, 1).flatten(3)
+    x = x.permute(0, 2, 3, 1).reshape(count, height, width // fold, fold * channels)
+    x = F.conv2d(x.permute(0, 3, 1, 2), kernel.permute(0, 3, 1, 2), padding=1)
+    return x.permute(0, 2, 3, 1).reshape(count, height, width, outputs).permute(0, 3, 1, 2)
+
+
+class Conv3x3(nn.Conv2d):
+    """An ordinary convolution. A plain nn.Conv2d can take its place."""
+
+    bias: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():  # uncompiled, the folding costs more than it saves
+            return super().forward(x)
+        x = folded_conv(x, self.weight)
+        return x + self.bias.to(x.dtype)[:, None, None]
 
 
 def with_filter_norm(layer: nn.Conv2d | nn.Linear, norm: float) -> nn.Module:
@@ -556,8 +609,8 @@ def with_filter_norm(layer: nn.Conv2d | nn.Linear, norm: float) -> nn.Module:
 class ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first = with_filter_norm(nn.Conv2d(channels, channels, 3, padding=1), 6**-0.25)
-        self.second = with_filter_norm(nn.Conv2d(channels, channels, 3, padding=1), 6**-0.25)
+        self.first = with_filter_norm(Conv3x3(channels, channels), 6**-0.25)
+        self.second = with_filter_norm(Conv3x3(channels, channels), 6**-0.25)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(self.first(x.relu()).relu())
@@ -573,7 +626,7 @@ class ImpalaAgent(nn.Module):
         self.cnn = nn.Sequential()
         for stack_width in 16, 32, 32:
             inputs, channels = channels, stack_width * args.width_multiplier
-            self.cnn.append(with_filter_norm(nn.Conv2d(inputs, channels, 3, padding=1), 1.0))
+            self.cnn.append(with_filter_norm(Conv3x3(inputs, channels), 1.0))
             self.cnn.append(nn.MaxPool2d(3, stride=2, padding=1))
             self.cnn.extend([ResidualBlock(channels), ResidualBlock(channels)])
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -591,10 +644,12 @@ class ImpalaAgent(nn.Module):
             x = self.hidden(x.mean((1, 2)) if self.average_pool else x.flatten(1))
         return x.float().relu()
 
-    def heads(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """log pi of every action [B, A], and values [B, K]."""
-        features = self.features(obs)
-        return self.actor_head(features).log_softmax(-1), self.critic_head(features)
+    def policy(self, features: Tensor) -> Tensor:
+        """log pi of every action, [B, A]."""
+        return self.actor_head(features).log_softmax(-1)
+
+    def values(self, features: Tensor) -> Tensor:
+        return self.critic_head(features)  # [B, K]
 
     def log_prob(self, log_pi: Tensor, action: Tensor) -> Tensor:
         """A masked sum, because the deterministic gradient of gather() is slow on CUDA."""
@@ -602,16 +657,17 @@ class ImpalaAgent(nn.Module):
         return (log_pi * taken).sum(-1)
 
     def act(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """The action for the environment, log pi [B], the action to store, values [B, K]."""
-        log_pi, values = self.heads(obs)
+        """The action for the environment, log pi [B], the action to store, the features."""
+        log_pi = self.policy(features := self.features(obs))
         gumbel = -(-torch.rand_like(log_pi).log()).log()
         action = (log_pi + gumbel).argmax(-1)  # an exact sample from pi
-        return action, self.log_prob(log_pi, action), action, values
+        return action, self.log_prob(log_pi, action), action, features
 
     def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
-        log_pi, values = self.heads(obs)
-        return self.log_prob(log_pi, action), -(log_pi.exp() * log_pi).sum(-1), values
+        log_pi = self.policy(features := self.features(obs))
+        entropy = -(log_pi.exp() * log_pi).sum(-1)
+        return self.log_prob(log_pi, action), entropy, self.values(features)
 
 
 Agent = GaussianAgent | ImpalaAgent
@@ -705,24 +761,48 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 def allocate_batch(agent: Agent, envs: Any, args: Args) -> Batch:
     """Storage that is filled in place, so that a CUDA graph always finds it."""
     obs = as_tensor(envs.reset()[0]).to(get_device(args))
-    _, log_prob, action, values = agent.act(obs)
+    _, log_prob, action, features = agent.act(obs)
+    values = agent.values(features)
     examples = [obs, action, log_prob, values, values, log_prob, log_prob.bool()]
     return Batch(*allocate(examples, (args.num_steps, args.num_envs), "--num-steps x --num-envs"))
 
 
-def collect_rollout(episodes: Episodes, act: Callable, batch: Batch) -> Rollout:
-    """Play T steps with the current policy and store them in `batch`."""
-    steps = []
-    for t in range(len(batch.obs)):
-        obs, env_action, log_prob, action, values = act(as_tensor(episodes.obs))
-        batch.obs[t], batch.actions[t] = obs, action
-        batch.log_probs[t], batch.values[t] = log_prob, values
-        steps.append(episodes.step(env_action.cpu().numpy()))
-    *_, last_values = act(as_tensor(episodes.obs))
-    values = torch.cat([batch.values, last_values[None]]).cpu().numpy()
-    rewards, terminated, truncated, real = map(np.stack, zip(*steps, strict=True))
+def start_pools(make_envs: Callable, step: int, args: Args) -> list[Episodes]:
+    """The training environments. With a GPU, many envpool environments run faster as two pools."""
+    seeds = draw_seeds(args.seed, "train", step, args.num_envs)
+    half, odd = divmod(args.num_envs, 2)
+    if not args.cuda or odd or half < 16 or args.env_id not in envpool.list_all_envs():
+        return [Episodes(make_envs(args, seeds))]
+    args = dataclasses.replace(args, num_threads=math.ceil(args.num_threads / 2))
+    return [Episodes(make_envs(args, seeds[:half])), Episodes(make_envs(args, seeds[half:]))]
+
+
+@torch.no_grad()
+def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
+    """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
+    seen = []
+    for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
+        if t > 0:
+            pool.receive()
+        obs, env_action, log_prob, action, features = act(as_tensor(pool.obs))
+        rows = slice(i * len(obs), (i + 1) * len(obs))
+        slots = [batch.obs[t, rows], batch.actions[t, rows], batch.log_probs[t, rows]]
+        torch._foreach_copy_(slots, [obs, action, log_prob])
+        seen.append(features.clone())
+        pool.send(env_action.cpu().numpy())
+    for pool in pools:
+        pool.receive()
+    last_obs = as_tensor(np.concatenate([pool.obs for pool in pools])).to(batch.obs.device)
+    features = torch.cat([*seen, agent.features(last_obs)])
+    values = torch.cat([agent.values(x) for x in features.split(4096)])
+    values = values.unflatten(0, (-1, len(last_obs)))  # [T + 1, N, K]
+
+    steps = zip(*(pool.unscored() for pool in pools), strict=True)
+    rewards, terminated, truncated, real = map(np.hstack, steps)
+    batch.values.copy_(values[:-1])
     batch.real.copy_(torch.from_numpy(real))
-    return Rollout(rewards, terminated, truncated, batch.log_probs.cpu().numpy(), values)
+    log_probs = batch.log_probs.cpu().numpy()
+    return Rollout(rewards, terminated, truncated, log_probs, values.cpu().numpy())
 
 
 def make_gradient_step(
@@ -797,7 +877,7 @@ def play_episodes(act: Callable, envs: Any, args: Args, poll: Callable) -> dict[
     everyone, playing = np.arange(len(obs)), np.ones(len(obs), bool)
     actions = np.zeros((len(obs), *space.shape), space.dtype)
     log_probs, returns, lengths, entropies = np.zeros((4, len(obs)))
-    pooled = not isinstance(envs, gym.vector.SyncVectorEnv)  # envpool can step a subset
+    pooled = hasattr(envs, "send")  # envpool, which can step a subset
     for _ in range(args.eval_max_steps):
         poll()
         live = everyone[playing] if pooled else everyone
@@ -868,11 +948,12 @@ class Evaluator:
         with self.own_randomness("video", step, 1) as seeds:
             envs = self.suites["eval"](seeds, "rgb_array")
             episode = Episodes(envs)
-            while len(frames) < 1000 and not episode.finished:
+            while len(frames) < 1000 and not episode.ended[0]:
                 poll()
                 frames.append(ImageOps.contain(Image.fromarray(envs.render()[0]), (256, 256)))
                 action, *_ = self.agent.act(as_tensor(episode.obs).to(get_device(self.args)))
-                episode.step(action.cpu().numpy())
+                episode.send(action.cpu().numpy())
+                episode.receive()
         path = folder / "videos" / f"step-{step}.gif"
         path.parent.mkdir(exist_ok=True)
         frames[0].save(path, save_all=True, append_images=frames[1:], duration=40, loop=0)
@@ -1186,6 +1267,7 @@ class Run:
         row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
         if steps:
             row["charts/SPS"] = steps / seconds
+        row["charts/memory_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         if self.args.cuda:
             row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
         self.metrics.write(json.dumps(row).encode() + b"\n")
@@ -1264,7 +1346,8 @@ def open_run(args: Args, evaluator: Evaluator, **parts: Any) -> Iterator[Run]:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     set_up_torch(args)
-    make_envs = partial(make_procgen_envs if args.procgen else make_continuous_envs, args)
+    family: Callable = make_procgen_envs if args.procgen else make_continuous_envs
+    make_envs = partial(family, args)
     probe = make_envs([0])
     network: type[Agent] = ImpalaAgent if args.procgen else GaussianAgent
     agent = network(probe, args, num_critics=1).to(get_device(args))
@@ -1279,11 +1362,11 @@ def main(argv: list[str] | None = None) -> None:
     gradient_step = make_gradient_step(ppo_loss, agent, optimizer, batch, args)
 
     with open_run(args, evaluator, agent=agent, optimizer=optimizer) as run:
-        episodes = Episodes(make_envs(draw_seeds(args.seed, "train", run.step, args.num_envs)))
+        pools = start_pools(family, run.step, args)
         while run.keep_training():
             start = time.perf_counter()
-            rollout = collect_rollout(episodes, act, batch)
-            metrics = episodes.pop_metrics() | {"time/rollout": time.perf_counter() - start}
+            rollout = collect_rollout(pools, agent, act, batch)
+            metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
 
             advantages, targets = ppo_advantages(rollout, args)
             batch.advantages.copy_(torch.from_numpy(advantages))

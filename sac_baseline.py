@@ -21,6 +21,7 @@ import math
 import os
 import platform
 import re
+import resource
 import shlex
 import signal
 import sys
@@ -244,46 +245,63 @@ def clip_actions(actions: np.ndarray, space: gym.Space) -> np.ndarray:
 
 
 class Episodes:
-    """Steps the training environments and keeps the score of each episode.
+    """Steps one pool of environments and keeps the score of each episode.
 
     An episode's last step returns its final observation. The step after it is a filler: it
     ignores the action, pays nothing and returns the next episode's first observation.
     """
 
     def __init__(self, envs: Any) -> None:
-        self.envs = envs
+        self.envs, self.space = envs, envs.single_action_space
         self.obs = envs.reset()[0]
         self.ended = np.zeros(len(self.obs), bool)  # the next step of these is a filler
-        self.returns, self.lengths = np.zeros((2, len(self.obs)))
-        self.finished: list[tuple[float, float]] = []
+        self.steps: list[tuple[np.ndarray, ...]] = []  # what `receive` returned, until scored
+        self.carried = np.zeros((len(self.obs), 2))  # the return and length of open episodes
         self.seconds = 0.0
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Returns reward, terminated, truncated and real (not a filler), each [N]."""
-        actions, start = clip_actions(actions, self.envs.single_action_space), time.perf_counter()
-        self.obs, reward, terminated, truncated, _ = self.envs.step(actions)
+    def send(self, actions: np.ndarray) -> None:
+        """Start a step. envpool runs it in the background; gymnasium waits for `receive`."""
+        actions, start = clip_actions(actions, self.space), time.perf_counter()
+        if hasattr(self.envs, "send"):
+            self.envs.send(actions)
+            self.finish_step = self.envs.recv
+        else:
+            self.finish_step = partial(self.envs.step, actions)
         self.seconds += time.perf_counter() - start
-        if not math.isfinite(reward.sum()):
-            raise FloatingPointError("the environment returned a non-finite reward")
-        real, self.ended = ~self.ended, terminated | truncated
-        self.returns += reward
-        self.lengths += real
-        for i in self.ended.nonzero()[0]:
-            self.finished.append((self.returns[i], self.lengths[i]))
-            self.returns[i] = self.lengths[i] = 0
-        return reward, terminated, truncated, real
 
-    def pop_metrics(self) -> dict[str, float]:
-        """Covers the time since the last call."""
-        metrics = {"charts/episodes": len(self.finished), "time/simulator": self.seconds}
-        if self.finished:
-            mean_return, mean_length = np.mean(self.finished, axis=0)
-            metrics |= {
-                "charts/episodic_return": mean_return,
-                "charts/episodic_length": mean_length,
-            }
-        self.finished, self.seconds = [], 0.0
-        return metrics
+    def receive(self) -> tuple[np.ndarray, ...]:
+        """Finish the step: its reward, terminated, truncated and real (not a filler), each [N]."""
+        start = time.perf_counter()
+        self.obs, reward, terminated, truncated, _ = self.finish_step()
+        self.seconds += time.perf_counter() - start
+        real, self.ended = ~self.ended, terminated | truncated
+        self.steps.append((reward, terminated, truncated, real))
+        return self.steps[-1]
+
+    def unscored(self) -> list[np.ndarray]:
+        """The same four for every step since the last `score`, each [T, N]."""
+        return [np.array(field) for field in zip(*self.steps, strict=True)]
+
+    def score(self) -> list[np.ndarray]:
+        """The return and length of each episode that has ended since the last call."""
+        rewards, terminated, truncated, real = self.unscored()
+        if not np.isfinite(rewards).all():
+            raise FloatingPointError("the environment returned a non-finite reward")
+        totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []
+        for t, i in np.argwhere(terminated | truncated):
+            scores.append(self.carried[i] + totals[t, i])
+            self.carried[i] = -totals[t, i]
+        self.carried += totals[-1]
+        self.steps, self.seconds = [], 0.0
+        return scores
+
+
+def episode_metrics(*pools: Episodes) -> dict[str, float]:
+    """Covers the time since the last call."""
+    metrics = {"time/simulator": sum(pool.seconds for pool in pools)}
+    if scores := [score for pool in pools for score in pool.score()]:
+        metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(scores, 0)
+    return metrics | {"charts/episodes": len(scores)}
 
 
 # ---------------------------------------- Networks ----------------------------------------
@@ -408,7 +426,8 @@ class ReplayBuffer:
         start = self.added % len(self.rows)
         before_wrap = min(len(new), len(self.rows) - start)
         self.rows[start : start + before_wrap] = new[:before_wrap]
-        self.rows[: len(new) - before_wrap] = new[before_wrap:]
+        if before_wrap < len(new):
+            self.rows[: len(new) - before_wrap] = new[before_wrap:]
         self.added += len(new)
         self.size.fill_(min(self.added, len(self.rows)))
 
@@ -460,11 +479,16 @@ def policy_loss(agent: SacAgent, obs: Tensor) -> tuple[Tensor, dict[str, Tensor]
 
 
 def make_sac_optimizers(agent: SacAgent, args: Args) -> dict[str, torch.optim.Adam]:
-    return {
+    optimizers = {
         "q_optimizer": make_adam(agent.q.parameters(), args.q_lr, 1e-8, args),
         "actor_optimizer": make_adam(agent.actor.parameters(), args.policy_lr, 1e-8, args),
         "alpha_optimizer": make_adam([agent.log_alpha], args.q_lr, 1e-8, args),
     }
+    if args.compile:  # on networks this small, compiled Adam is much faster than the fused kernel
+        for optimizer in optimizers.values():
+            optimizer.param_groups[0].update(fused=False, foreach=True, capturable=True)
+            optimizer.step = compiled(optimizer.step, args)  # type: ignore[method-assign]
+    return optimizers
 
 
 def descend(loss: Tensor, *optimizers: torch.optim.Adam) -> None:
@@ -513,12 +537,13 @@ def make_update_cycle(
 
 def collect_step(episodes: Episodes, act: Callable, buffer: ReplayBuffer, args: Args) -> None:
     """Step each environment once and keep the real transitions."""
-    obs, space = episodes.obs, episodes.envs.single_action_space
+    obs, space = episodes.obs, episodes.space
     if buffer.added < args.learning_starts:
         actions = space.low + (space.high - space.low) * torch.rand(len(obs), *space.shape).numpy()
     else:
         actions = act(as_tensor(obs))[1].cpu().numpy()
-    rewards, terminated, _, real = episodes.step(actions)
+    episodes.send(actions)
+    rewards, terminated, _, real = episodes.receive()
     buffer.add(obs, actions, rewards, episodes.obs, terminated, real=real)
 
 
@@ -548,7 +573,7 @@ def play_episodes(act: Callable, envs: Any, args: Args, poll: Callable) -> dict[
     everyone, playing = np.arange(len(obs)), np.ones(len(obs), bool)
     actions = np.zeros((len(obs), *space.shape), space.dtype)
     log_probs, returns, lengths, entropies = np.zeros((4, len(obs)))
-    pooled = not isinstance(envs, gym.vector.SyncVectorEnv)  # envpool can step a subset
+    pooled = hasattr(envs, "send")  # envpool, which can step a subset
     for _ in range(args.eval_max_steps):
         poll()
         live = everyone[playing] if pooled else everyone
@@ -619,11 +644,12 @@ class Evaluator:
         with self.own_randomness("video", step, 1) as seeds:
             envs = self.suites["eval"](seeds, "rgb_array")
             episode = Episodes(envs)
-            while len(frames) < 1000 and not episode.finished:
+            while len(frames) < 1000 and not episode.ended[0]:
                 poll()
                 frames.append(ImageOps.contain(Image.fromarray(envs.render()[0]), (256, 256)))
                 action, *_ = self.agent.act(as_tensor(episode.obs).to(get_device(self.args)))
-                episode.step(action.cpu().numpy())
+                episode.send(action.cpu().numpy())
+                episode.receive()
         path = folder / "videos" / f"step-{step}.gif"
         path.parent.mkdir(exist_ok=True)
         frames[0].save(path, save_all=True, append_images=frames[1:], duration=40, loop=0)
@@ -937,6 +963,7 @@ class Run:
         row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
         if steps:
             row["charts/SPS"] = steps / seconds
+        row["charts/memory_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         if self.args.cuda:
             row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
         self.metrics.write(json.dumps(row).encode() + b"\n")
@@ -1036,7 +1063,7 @@ def main(argv: list[str] | None = None) -> None:
         while run.keep_training():
             step = min(run.step + STEPS_PER_ROW, args.total_timesteps)
             metrics = train_until(step, collect, update_cycle, buffer, args)
-            metrics |= episodes.pop_metrics() | {"charts/learning_rate": args.policy_lr}
+            metrics |= episode_metrics(episodes) | {"charts/learning_rate": args.policy_lr}
             run.log(metrics, steps=buffer.added - run.step)
 
 

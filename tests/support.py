@@ -123,7 +123,7 @@ def build(experiment, args):
     agent.critic_head.linear.reset_parameters()  # never zero, so its gradient reaches the trunk
     batch = script.allocate_batch(agent, make_envs(args, [0]), args)
     episodes = script.Episodes(make_envs(args, list(range(args.num_envs))))
-    rollout = script.collect_rollout(episodes, script.make_actor(agent.act, args), batch)
+    rollout = script.collect_rollout([episodes], agent, script.make_actor(agent.act, args), batch)
     for stored, computed in zip(
         (batch.advantages, batch.targets), estimate(rollout, args), strict=True
     ):

@@ -42,10 +42,10 @@ def test_each_peer_takes_the_scripts_flags(experiment, peer, tmp_path, monkeypat
 
 
 def test_a_case_runs_through_the_real_command_lines(tmp_path, monkeypatch, capsys):
-    case = benchmark.Case(f"eapo_continuous {COMMON} {EAPO.flags}", row=16)
+    case = benchmark.Case(f"eapo_continuous {COMMON} {EAPO.flags}", row=16, thorough=True)
     monkeypatch.setattr(benchmark, "CASES", {"ant": case})
     benchmark.main(benchmark.Args(rows=2, out=tmp_path / "speed.json"))
-    ours, sb3, _ = json.loads((tmp_path / "speed.json").read_text())["results"]
+    ours, _, sb3, _ = json.loads((tmp_path / "speed.json").read_text())["results"]
     assert sb3["ours ÷ this"] == pytest.approx(ours["steps/s"] / sb3["steps/s"])
     assert ours["RAM GB"] > 0.1 and ours["evaluation s"] and ours["resume s"]
     assert "| ant | simulator |" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Episode accounting, in training and in evaluation."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eapo_continuous as eapo
-from support import EAPO, PPO, build, rows
+from support import EAPO, PPO, build, over, rows
 from toy_envs import scripted
 
 plans = st.lists(
@@ -21,11 +22,17 @@ def constant_policy(obs):
     return obs, torch.zeros(len(obs), 1), torch.full((len(obs),), -0.5)
 
 
-@given(plans, st.integers(1, 30))
-def test_each_episode_is_counted_once_with_its_own_score(plans, steps):
-    episodes = eapo.Episodes(scripted(*plans))
+def play(episodes, steps):
     for _ in range(steps):
-        episodes.step(np.zeros((len(plans), 1)))
+        episodes.send(np.zeros((len(episodes.obs), 1)))
+        episodes.receive()
+    return episodes
+
+
+@given(plans, st.lists(st.integers(1, 10), min_size=1, max_size=4))
+def test_each_episode_is_counted_once_with_its_own_score(plans, rollouts):
+    episodes, steps = eapo.Episodes(scripted(*plans)), sum(rollouts)
+    scores = [tuple(score) for length in rollouts for score in play(episodes, length).score()]
     expected = []
     for plan in plans:
         clock = -1
@@ -33,22 +40,43 @@ def test_each_episode_is_counted_once_with_its_own_score(plans, steps):
             clock += 1 + length
             if clock <= steps:
                 expected.append((10 * number * length + length * (length + 1) / 2, length))
-    assert sorted(episodes.finished) == sorted(expected)
-    metrics = episodes.pop_metrics()
+    assert sorted(scores) == sorted(expected)
+    metrics = eapo.episode_metrics(*(play(eapo.Episodes(scripted(p)), steps) for p in plans))
     assert metrics["charts/episodes"] == len(expected)
     if expected:
         assert metrics["charts/episodic_return"] == pytest.approx(np.mean(expected, axis=0)[0])
-    assert episodes.pop_metrics()["charts/episodes"] == 0
+
+
+@over("eapo", "eapo_procgen")
+def test_two_pools_fill_the_batch_with_what_one_pool_would_have_seen(experiment):
+    script, args = experiment.script, experiment.args("--num-envs", 32, "--num-steps", 20)
+    args.bf16 = False
+    agent, _, batch, _ = build(experiment, args)
+    make_envs = script.make_continuous_envs if experiment is EAPO else script.make_procgen_envs
+    (whole,) = script.start_pools(make_envs, 0, args)
+    halves = script.start_pools(make_envs, 0, dataclasses.replace(args, cuda=True))
+    assert [len(pool.obs) for pool in halves] == [16, 16]
+    rollout = script.collect_rollout(halves, agent, script.make_actor(agent.act, args), batch)
+    for t in range(20):
+        assert torch.equal(script.as_tensor(whole.obs), batch.obs[t])
+        log_probs, _, values = agent(batch.obs[t], batch.actions[t])
+        torch.testing.assert_close([batch.log_probs[t], batch.values[t]], [log_probs, values])
+        whole.send(batch.actions[t].numpy())
+        stored = [*(field[t] for field in rollout[:3]), batch.real[t]]
+        assert np.array_equal(whole.receive(), stored)
+    last_values = agent.values(agent.features(script.as_tensor(whole.obs)))
+    torch.testing.assert_close(torch.from_numpy(rollout.values[-1]), last_values)
 
 
 def test_an_episode_that_ends_with_the_rollout_bootstraps_from_its_final_observation():
     args = EAPO.args("--env-id", "toy_envs:TwoSteps-v0", "--num-envs", 1, "--num-steps", 4)
     agent, _, batch, _ = build(EAPO, args)
     episodes, act = eapo.Episodes(scripted([(4, True)])), eapo.make_actor(agent.act, args)
-    _, targets = eapo.soft_advantages(eapo.collect_rollout(episodes, act, batch), args)
-    final_value = agent.heads(torch.tensor([[4.0, 1.0]]))[1][0, 0].item()
+    _, targets = eapo.soft_advantages(eapo.collect_rollout([episodes], agent, act, batch), args)
+    final_value = agent.values(torch.tensor([[4.0, 1.0]]))[0, 0].item()
     assert targets[3, 0, 0] == pytest.approx(4 + 0.99 * final_value)
-    eapo.collect_rollout(episodes, act, batch)
+    episodes.score()
+    eapo.collect_rollout([episodes], agent, act, batch)
     assert batch.real[:, 0].tolist() == [False, True, True, True]
 
 

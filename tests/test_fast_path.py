@@ -35,10 +35,12 @@ def device(request, monkeypatch):
     """The flag that selects the device, with the fast path on by default."""
     torch.compiler.reset()
     if request.param == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # it rounds by kernel
         return "--cuda"
     graph_emulator.install(monkeypatch)
-    monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
+    trace = partial(torch.compile, backend="aot_eager")
+    monkeypatch.setattr(  # only torch's own optimiser step may break the graph
+        torch, "compile", lambda f, **options: trace(f, fullgraph=f.__name__ != "step", **options)
     )
     for script in SCRIPTS:
 
@@ -87,6 +89,7 @@ def test_all_four_combinations_give_the_eager_update(experiment, device):
 def test_all_four_combinations_give_the_eager_sac_update(device):
     movements = []
     for flags in COMBINATIONS:
+        torch.compiler.reset()
         args = SAC.args(device, *flags)
         sac.set_up_torch(args)
         envs = sac.make_continuous_envs(args, [0])
@@ -107,8 +110,10 @@ def test_all_four_combinations_give_the_eager_sac_update(device):
 @every_experiment
 def test_a_whole_graphed_run_equals_the_eager_run(experiment, device, tmp_path):
     """Only the graphed run evaluates, so this also shows that its graph leaves training alone."""
-    eager = experiment.train(tmp_path / "eager", device, *EAGER)
-    graphed = experiment.train(tmp_path / "graphed", device, "--no-compile", "--num-evals", 3)
+    size = ["--num-envs", 32, "--total-timesteps", 768] if device == "--cuda" else []  # two pools
+    flags = [device, *size, "--no-compile"]
+    eager = experiment.train(tmp_path / "eager", *flags, "--no-cudagraphs")
+    graphed = experiment.train(tmp_path / "graphed", *flags, "--num-evals", 3)
     tolerance = 1e-4 if device == "--cuda" else 0
     torch.testing.assert_close(
         checkpoint(graphed)["agent"], checkpoint(eager)["agent"], atol=tolerance, rtol=tolerance

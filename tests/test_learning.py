@@ -34,7 +34,7 @@ def test_eapo_reaches_the_maximum_entropy_optimum(tau, tmp_path):
     flags = f"{SMALL} --env-id toy_envs:TwoSteps-v0 --tau {tau} --gamma 1 --entropy-gamma 1"
     flags += " --learning-rate 3e-3 --anneal-lr --total-timesteps 1e5"
     agent = trained_agent(EAPO, tmp_path / "run", flags)
-    policy, _ = agent.heads(torch.tensor([[0, 0], [1, -0.4], [1, 0.1]]))
+    policy = agent.policy(agent.features(torch.tensor([[0, 0], [1, -0.4], [1, 0.1]])))
     sigma = math.sqrt(tau / 2) * np.exp([0, 0.4, -0.1])
     assert policy.loc[:, 0].numpy() == pytest.approx([-tau / 2, 0, 0], abs=0.05)
     assert policy.scale[:, 0].numpy() == pytest.approx(sigma, rel=0.1)

@@ -65,7 +65,8 @@ def test_the_baseline_agrees_with_stable_baselines3(experiment, tmp_path):
     )  # fmt: skip
 
     def evaluate_actions(obs, actions):
-        output, values = agent.heads(obs.permute(0, 2, 3, 1) if args.procgen else obs)
+        features = agent.features(obs.permute(0, 2, 3, 1) if args.procgen else obs)
+        output, values = agent.policy(features), agent.values(features)
         inputs = [output] if args.procgen else [output.loc, output.scale.log()]
         policy = model.policy.action_dist.proba_distribution(*inputs)
         return values, policy.log_prob(actions), policy.entropy()

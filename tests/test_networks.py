@@ -54,7 +54,7 @@ def test_the_mujoco_networks_are_the_papers():
     agent = eapo.GaussianAgent(eapo.make_continuous_envs(args, [0]), args, 2)
     shapes = [tuple(p.shape) for p in agent.parameters() if p.ndim == 2]
     assert shapes == [(256, 27), (256, 256), (16, 256), (512, 27), (512, 512), (2, 512)]
-    policy, _ = agent.heads(torch.randn(100, 27))
+    policy = agent.policy(torch.randn(100, 27))
     assert policy.scale.detach().numpy() == pytest.approx(1 / math.e, rel=0.05)
     assert policy.scale.std(0).min() > 0
     assert policy.loc.abs().max() < 0.05
@@ -85,7 +85,7 @@ def test_the_squashed_density_and_entropy_are_those_of_the_action_taken():
     obs = torch.zeros(100_000, 2)
     taken, log_prob, stored, _ = agent.act(obs)
     onto_bounds = [distributions.TanhTransform(), distributions.AffineTransform(13, 3)]
-    reference = distributions.TransformedDistribution(agent.heads(obs)[0], onto_bounds)
+    reference = distributions.TransformedDistribution(agent.policy(obs), onto_bounds)
     torch.testing.assert_close(log_prob, reference.log_prob(taken)[:, 0], atol=5e-3, rtol=0)
 
     entropies = agent(obs, stored.detach())[1].mean(), -log_prob.mean()

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import eapo_procgen as procgen
 import paper
@@ -27,13 +29,13 @@ def test_every_game_steps_and_its_two_sets_of_levels_never_meet(game):
 
 @both_scripts
 def test_training_stays_on_the_training_levels(experiment, tmp_path, monkeypatch):
-    levels, real_step = set(), experiment.script.Episodes.step
+    levels, real_send = set(), experiment.script.Episodes.send
 
-    def step(self, actions):
+    def send(self, actions):
         levels.update(self.envs.reset()[1]["level_seed"])
-        return real_step(self, actions)
+        return real_send(self, actions)
 
-    monkeypatch.setattr(experiment.script.Episodes, "step", step)
+    monkeypatch.setattr(experiment.script.Episodes, "send", send)
     flags = ["--num-levels", 3, "--num-evals", 1, "--learning-rate", 0]
     last = rows(experiment.train(tmp_path / "run", *flags))[-1]
     assert levels == {0, 1, 2}
@@ -83,5 +85,16 @@ def test_a_bf16_trunk_has_float32_heads_and_nearly_the_float32_gradient():
     assert batch.obs.dtype == torch.uint8
     assert [x.dtype for x in inner] == [torch.float32, torch.bfloat16]
     assert inner[1].is_contiguous(memory_format=torch.channels_last)
-    assert {x.dtype for x in agent.heads(batch.obs[0])} == {torch.float32}
+    assert {x.dtype for x in agent(batch.obs[0], batch.actions[0])} == {torch.float32}
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+
+
+@given(st.sampled_from([1, 3, 16, 32, 48, 80]), st.integers(1, 4), st.integers(1, 24))
+def test_the_folded_convolution_and_its_gradients_are_conv2ds(channels, height, width):
+    torch.manual_seed(0)
+    x = torch.randn(2, channels, height, width, dtype=torch.float64, requires_grad=True)
+    weight = torch.randn(5, channels, 3, 3, dtype=torch.float64, requires_grad=True)
+    ours, plain = procgen.folded_conv(x, weight), torch.conv2d(x, weight, padding=1)
+    torch.testing.assert_close(ours, plain)
+    gradients = (torch.autograd.grad(y.sin().sum(), [x, weight]) for y in (ours, plain))
+    torch.testing.assert_close(*gradients)

@@ -91,7 +91,7 @@ def test_video_needs_no_display_and_leaves_the_weights_alone(experiment, tmp_pat
 def test_a_lone_copy_scores_a_saved_run_as_training_did(experiment, tmp_path):
     folder = experiment.train(tmp_path / "run", "--num-evals", 1)
     before, expected = contents(folder), rows(folder)[-1]
-    del expected["time/elapsed"]
+    del expected["time/elapsed"], expected["charts/memory_gb"]
     (tmp_path / "empty").mkdir()
     script = shutil.copy(experiment.script.__file__, tmp_path / "empty")
     command = [sys.executable, script, "--run-dir", folder, "--evaluate"]

@@ -27,14 +27,14 @@ TOOLS = Path(__file__).resolve().parent
 class Case(NamedTuple):
     command: str  # a script and its flags
     row: int = 8192  # the environment steps in one metric row
-    baseline: bool = False  # time ppo_baseline.py too
+    thorough: bool = False  # time ppo_baseline.py and a resume too
     peers: bool = True
 
 
 CASES = {
-    "ant": Case("eapo_continuous --env-id Ant-v4", baseline=True),
-    "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", baseline=True),
-    "starpilot": Case("eapo_procgen --env-id starpilot", 16384, baseline=True),
+    "ant": Case("eapo_continuous --env-id Ant-v4"),
+    "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", thorough=True),
+    "starpilot": Case("eapo_procgen --env-id starpilot", 16384, thorough=True),
     "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 1", 500),
     "humanoid": Case("eapo_continuous --env-id Humanoid-v4"),
     "hopper": Case("eapo_continuous --env-id Hopper-v4"),
@@ -55,7 +55,9 @@ class Args:
     cases: tuple[str, ...] = ()
     """only these cases"""
     rows: int | None = None
-    """timed rows (rollouts, or 500 SAC steps) in each run; by default 20, or 6 with --quick"""
+    """timed rows (rollouts, or 500 SAC steps) in each run; by default 40, or 10 with --quick"""
+    sb3_rows: int | None = None
+    """the same for Stable-Baselines3, whose rows take longer; by default a tenth, or at least 2"""
     short_rollouts: bool = False
     """for CPUs: Procgen rollouts of one minibatch, which keeps the work per step the same"""
     out: Path | None = None
@@ -87,6 +89,7 @@ def summarise(rows: list[dict[str, float]], seconds: float) -> dict[str, Any]:
     )
     evaluation = rows[-1]["time/elapsed"] - last["time/elapsed"]
     return {
+        "rows": len(timed),
         "steps/s": rate,
         "± sd": statistics.stdev(row["charts/SPS"] for row in timed),
         "simulator %": round(100 * simulator / span),
@@ -115,7 +118,7 @@ def programs(case: Case, quick: bool) -> dict[str, list[str]]:
     script, *flags = case.command.split()
     evals = ["--num-evals", "0" if quick else "1"]
     commands = {script: [str(TOOLS.parent / f"{script}.py"), *flags, *evals]}
-    if case.baseline and not quick:
+    if case.thorough and not quick:
         commands["ppo_baseline"] = [str(TOOLS.parent / "ppo_baseline.py"), *flags, "--num-evals=0"]
     if case.peers:
         commands |= {
@@ -126,11 +129,12 @@ def programs(case: Case, quick: bool) -> dict[str, list[str]]:
 
 def main(args: Args) -> None:
     names = [name.lower() for name in args.cases] or (HEADLINE if args.quick else list(CASES))
-    rows = (6 if args.quick else 20) if args.rows is None else args.rows
+    rows = (10 if args.quick else 40) if args.rows is None else args.rows
+    sb3_rows = max(rows // 10, 2) if args.sb3_rows is None else args.sb3_rows
     if unknown := set(names) - CASES.keys():
         raise SystemExit(f"error: --cases: {', '.join(unknown)} is not one of {', '.join(CASES)}")
-    if rows < 2:
-        raise SystemExit("error: --rows must be 2 or more, to give a spread")
+    if min(rows, sb3_rows) < 2:
+        raise SystemExit("error: --rows and --sb3-rows must be 2 or more, to give a spread")
     if args.out:
         args.out.parent.mkdir(parents=True, exist_ok=True)
     results: list[dict[str, Any]] = []
@@ -142,18 +146,20 @@ def main(args: Args) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             for program, command in programs(case, args.quick).items():
                 print(f"{name}: {program}", file=sys.stderr)
-                resume = not rates and not args.quick and name in HEADLINE
-                result = measure(command, (1 + rows) * case.row, Path(scratch, program), resume)
+                resume = not rates and not args.quick and case.thorough
+                timed = sb3_rows if program == "sb3" else rows
+                result = measure(command, (1 + timed) * case.row, Path(scratch, program), resume)
                 rates.append(result["steps/s"])
                 results.append(
                     {"case": name, "program": program, "ours ÷ this": rates[0] / rates[-1]} | result
                 )
             config = json.loads(Path(scratch, case.command.split()[0], "config.json").read_text())
-    machine = config["hardware"] | config["versions"] | {"timed rows": rows}
+        machine = config["hardware"] | config["versions"]
+        if args.out:  # after each case, so that an interruption loses little
+            measured = {"machine": machine, "results": results}
+            args.out.write_text(json.dumps(measured, indent=1) + "\n")
     print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n")
     print(tables.markdown([list(results[0]), *(list(result.values()) for result in results)]))
-    if args.out:
-        args.out.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
