@@ -377,7 +377,8 @@ class PopArt(nn.Module):
     def __init__(self, inputs: int, outputs: int, beta: float) -> None:
         super().__init__()
         self.beta = beta
-        self.linear = orthogonal(nn.Linear(inputs, outputs), 1.0)
+        # Zero, because `update` would keep random first predictions, and their errors.
+        self.linear = orthogonal(nn.Linear(inputs, outputs), 0.0)
         self.mean = nn.Buffer(torch.zeros(outputs))
         self.var = nn.Buffer(torch.zeros(outputs))
         self.std = nn.Buffer(torch.ones(outputs))
@@ -466,8 +467,6 @@ class ImpalaAgent(nn.Module):
         self.hidden = with_filter_norm(nn.Linear(cells * channels, 256), 1.4)
         self.actor_head = orthogonal(nn.Linear(256, int(envs.single_action_space.n)), 0.01)
         self.critic_head = PopArt(256, num_critics, args.popart_beta)
-        # PopArt would keep random first predictions, and their errors would swamp the shared trunk.
-        nn.init.zeros_(self.critic_head.linear.weight)
 
     def features(self, obs: Tensor) -> Tensor:
         """From uint8 frames [B, H, W, 3] to float32 features [B, 256]."""

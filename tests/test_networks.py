@@ -17,6 +17,7 @@ from support import EAPO, EAPO_PROCGEN, build, flat
 def test_popart_tracks_the_moments_and_keeps_its_predictions(seed, beta, shift):
     torch.manual_seed(seed)
     head, features = eapo.PopArt(5, 2, beta), torch.randn(7, 5)
+    head.linear.reset_parameters()
     before, first, second = head(features), 0, 0
     for offset in 0, shift, shift:
         targets = torch.randn(64, 2) * torch.tensor([3.0, 0.5]) + offset
@@ -31,6 +32,7 @@ def test_popart_tracks_the_moments_and_keeps_its_predictions(seed, beta, shift):
 @pytest.mark.parametrize("constant", [0.0, 1000.0])
 def test_popart_stays_finite_on_constant_targets(constant):
     head, features = eapo.PopArt(5, 2, 0.5), torch.randn(7, 5)
+    head.linear.reset_parameters()
     before = head(features)
     for count in [4] * 200 + [1, 0]:
         head.update(torch.full((count, 2), constant))
@@ -54,10 +56,19 @@ def test_the_mujoco_networks_are_the_papers():
     agent = eapo.GaussianAgent(eapo.make_continuous_envs(args, [0]), args, 2)
     shapes = [tuple(p.shape) for p in agent.parameters() if p.ndim == 2]
     assert shapes == [(256, 27), (256, 256), (16, 256), (512, 27), (512, 512), (2, 512)]
+    assert not agent.values(torch.randn(100, 27)).any()
     policy = agent.policy(torch.randn(100, 27))
     assert policy.scale.detach().numpy() == pytest.approx(1 / math.e, rel=0.05)
     assert policy.scale.std(0).min() > 0
     assert policy.loc.abs().max() < 0.05
+
+
+def test_min_sigma_is_a_floor_and_leaves_the_first_sigma_alone():
+    args = EAPO.args("--min-sigma", 0.2)
+    agent, obs = eapo.GaussianAgent(eapo.make_continuous_envs(args, [0]), args, 2), torch.zeros(11)
+    assert agent.policy(obs).scale.tolist() == pytest.approx([1 / math.e] * 3)
+    agent.actor_head.bias.data[3:] = -200
+    assert agent.policy(obs).scale.tolist() == pytest.approx([0.2] * 3)
 
 
 def test_the_impala_network_has_its_published_size():
