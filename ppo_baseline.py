@@ -86,14 +86,13 @@ PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
 }
 TUNED_CONTINUOUS = {
     "squash": True,
-    "min_sigma": 0.05,
     "critic_width": 256,
-    "learning_rate": 4e-4,
+    "learning_rate": 3e-4,
     "anneal_lr": True,
-    "num_steps": 128,
+    "num_steps": 64,
     "update_epochs": 5,
-    "gamma": 0.993,
-    "gae_lambda": 0.93,
+    "gamma": 0.995,
+    "gae_lambda": 0.8,
     "clip_coef": 0.2,
 }
 TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
@@ -155,8 +154,6 @@ class Args:
     """units in each of the critic's two hidden layers"""
     squash: bool = False
     """fit actions to their bounds with tanh, and use that exact density, instead of clipping"""
-    min_sigma: Positive = 1e-5
-    """a floor under the policy's sigma, which starts at 1/e"""
 
     # Procgen only
     num_levels: Whole = 200
@@ -216,7 +213,7 @@ class Args:
     def resolve(self) -> None:
         if self.procgen:
             resolve_procgen(self)
-            unused = ["actor_width", "critic_width", "squash", "min_sigma"]
+            unused = ["actor_width", "critic_width", "squash"]
         else:
             self.env_id = continuous_id(self.env_id)
             unused = ["num_levels", "distribution_mode", "width_multiplier", "average_pool"]
@@ -534,11 +531,9 @@ class GaussianAgent(nn.Module):
         self.critic = mlp(obs_size, args.critic_width)
         self.critic_head = PopArt(args.critic_width, num_critics, args.popart_beta)
         self.squash = Squash(space) if args.squash else None
-        self.min_sigma = args.min_sigma
-        require(args.min_sigma < math.exp(-1), "--min-sigma must be below 1/e, where sigma starts")
 
         mean_bias, sigma_bias = self.actor_head.bias.data.chunk(2)
-        sigma_bias.fill_(math.log(math.expm1(math.exp(-1) - args.min_sigma)))
+        sigma_bias.fill_(math.log(math.expm1(math.exp(-1))))  # sigma starts at 1/e
         if not args.squash:  # start near 0, but inside the bounds, where actions have an effect
             mean_bias.copy_(torch.as_tensor(np.clip(0, space.low, space.high)))
 
@@ -548,8 +543,7 @@ class GaussianAgent(nn.Module):
 
     def policy(self, features: Tensor) -> torch.distributions.Normal:
         mean, sigma = self.actor_head(self.actor(features)).chunk(2, dim=-1)  # [B, A] each
-        sigma = F.softplus(sigma) + self.min_sigma
-        return torch.distributions.Normal(mean, sigma, validate_args=False)
+        return torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
 
     def values(self, features: Tensor) -> Tensor:
         return self.critic_head(self.critic(features))  # [B, K]

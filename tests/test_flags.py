@@ -147,7 +147,6 @@ def test_an_unusable_task_is_refused_with_the_cause(experiment, env_id, cause, t
         (PPO, "--num-levels 500", "--num-levels does not apply"),
         (SAC, "--buffer-size 1e13", "GB buffer"),
         (SAC, "--env-id toy_envs:TwoSteps-v0", "finite bounds"),
-        (EAPO, "--min-sigma 0.5", "--min-sigma must be below"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(experiment, flags, cause, tmp_path):

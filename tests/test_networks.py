@@ -63,14 +63,6 @@ def test_the_mujoco_networks_are_the_papers():
     assert policy.loc.abs().max() < 0.05
 
 
-def test_min_sigma_is_a_floor_and_leaves_the_first_sigma_alone():
-    args = EAPO.args("--min-sigma", 0.2)
-    agent, obs = eapo.GaussianAgent(eapo.make_continuous_envs(args, [0]), args, 2), torch.zeros(11)
-    assert agent.policy(obs).scale.tolist() == pytest.approx([1 / math.e] * 3)
-    agent.actor_head.bias.data[3:] = -200
-    assert agent.policy(obs).scale.tolist() == pytest.approx([0.2] * 3)
-
-
 def test_the_impala_network_has_its_published_size():
     agent, *_ = build(EAPO_PROCGEN, EAPO_PROCGEN.args())
     convolutions = [(3, 16), *[(16, 16)] * 4, (16, 32), *[(32, 32)] * 9]

@@ -247,15 +247,3 @@ def test_format_1_folders_still_open(name, tmp_path, capsys):
     assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
     log = rows(experiment.train(folder, "--total-timesteps", 96))
     assert log[: len(old)] == old and log[-1]["global_step"] >= 96
-
-
-def test_a_run_of_the_first_tuned_preset_opens_as_the_changelog_says(tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests" / "format_1" / "eapo_tuned", tmp_path / "run")
-    EAPO.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
-    old, score = rows(folder), json.loads(capsys.readouterr().out)["eval/episodic_return"]
-    assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
-    flags = ["--preset", "tuned", "--total-timesteps", 96]
-    assert "--gamma was 0.995" in EAPO.refusal(folder, *flags)
-    upgrade = (ROOT / "CHANGELOG.md").read_text().split("```")[-2].split()
-    log = rows(EAPO.train(folder, *upgrade, *flags, "--num-steps", 8))  # as that run set itself
-    assert log[: len(old)] == old and log[-1]["global_step"] == 96
