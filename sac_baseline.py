@@ -479,16 +479,11 @@ def policy_loss(agent: SacAgent, obs: Tensor) -> tuple[Tensor, dict[str, Tensor]
 
 
 def make_sac_optimizers(agent: SacAgent, args: Args) -> dict[str, torch.optim.Adam]:
-    optimizers = {
+    return {
         "q_optimizer": make_adam(agent.q.parameters(), args.q_lr, 1e-8, args),
         "actor_optimizer": make_adam(agent.actor.parameters(), args.policy_lr, 1e-8, args),
         "alpha_optimizer": make_adam([agent.log_alpha], args.q_lr, 1e-8, args),
     }
-    if args.compile:  # on networks this small, compiled Adam is much faster than the fused kernel
-        for optimizer in optimizers.values():
-            optimizer.param_groups[0].update(fused=False, foreach=True, capturable=True)
-            optimizer.step = compiled(optimizer.step, args)  # type: ignore[method-assign]
-    return optimizers
 
 
 def descend(loss: Tensor, *optimizers: torch.optim.Adam) -> None:

@@ -38,9 +38,8 @@ def device(request, monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # it rounds by kernel
         return "--cuda"
     graph_emulator.install(monkeypatch)
-    trace = partial(torch.compile, backend="aot_eager")
-    monkeypatch.setattr(  # only torch's own optimiser step may break the graph
-        torch, "compile", lambda f, **options: trace(f, fullgraph=f.__name__ != "step", **options)
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
     )
     for script in SCRIPTS:
 
@@ -89,7 +88,6 @@ def test_all_four_combinations_give_the_eager_update(experiment, device):
 def test_all_four_combinations_give_the_eager_sac_update(device):
     movements = []
     for flags in COMBINATIONS:
-        torch.compiler.reset()
         args = SAC.args(device, *flags)
         sac.set_up_torch(args)
         envs = sac.make_continuous_envs(args, [0])
