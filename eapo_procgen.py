@@ -614,7 +614,10 @@ def start_pools(make_envs: Callable, step: int, args: Args) -> list[Episodes]:
 
 @torch.no_grad()
 def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
-    """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
+    """Play T steps into `batch`. While one pool simulates, the policy acts for the other.
+
+    Call `episode_metrics` between rollouts: it clears the pools' steps.
+    """
     seen = []
     for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
         if t > 0:
