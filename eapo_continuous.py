@@ -327,13 +327,9 @@ class Episodes:
         self.steps.append((reward, terminated, truncated, real))
         return self.steps[-1]
 
-    def unscored(self) -> list[np.ndarray]:
-        """The same four for every step since the last `score`, each [T, N]."""
-        return [np.array(field) for field in zip(*self.steps, strict=True)]
-
     def score(self) -> list[np.ndarray]:
         """The return and length of each episode that has ended since the last call."""
-        rewards, terminated, truncated, real = self.unscored()
+        rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
         if not np.isfinite(rewards).all():
             raise FloatingPointError("the environment returned a non-finite reward")
         totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []
@@ -590,41 +586,37 @@ def allocate_batch(agent: Agent, envs: Any, args: Args) -> Batch:
     return Batch(*allocate(examples, (args.num_steps, args.num_envs), "--num-steps x --num-envs"))
 
 
-def start_pools(make_envs: Callable, step: int, args: Args) -> list[Episodes]:
+def start_pools(family: Callable, step: int, args: Args) -> list[Episodes]:
     """The training environments. With a GPU, many envpool environments run faster as two pools."""
     seeds = draw_seeds(args.seed, "train", step, args.num_envs)
     half, odd = divmod(args.num_envs, 2)
     if not args.cuda or odd or half < 16 or args.env_id not in envpool.list_all_envs():
-        return [Episodes(make_envs(args, seeds))]
+        return [Episodes(family(args, seeds))]
     args = dataclasses.replace(args, num_threads=math.ceil(args.num_threads / 2))
-    return [Episodes(make_envs(args, seeds[:half])), Episodes(make_envs(args, seeds[half:]))]
+    return [Episodes(family(args, seeds[:half])), Episodes(family(args, seeds[half:]))]
 
 
 @torch.no_grad()
 def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
-    """Play T steps into `batch`. While one pool simulates, the policy acts for the other.
-
-    Call `episode_metrics` between rollouts: it clears the pools' steps.
-    """
-    seen = []
+    """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
+    seen, steps = [], []
     for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
         if t > 0:
-            pool.receive()
+            steps.append(pool.receive())
         obs, env_action, log_prob, action, features = act(as_tensor(pool.obs))
         rows = slice(i * len(obs), (i + 1) * len(obs))
         slots = [batch.obs[t, rows], batch.actions[t, rows], batch.log_probs[t, rows]]
         torch._foreach_copy_(slots, [obs, action, log_prob])
         seen.append(features.clone())
         pool.send(env_action.cpu().numpy())
-    for pool in pools:
-        pool.receive()
+    steps += [pool.receive() for pool in pools]
     last_obs = as_tensor(np.concatenate([pool.obs for pool in pools])).to(batch.obs.device)
     features = torch.cat([*seen, agent.features(last_obs)])
     values = torch.cat([agent.values(x) for x in features.split(4096)])
     values = values.unflatten(0, (-1, len(last_obs)))  # [T + 1, N, K]
 
-    steps = zip(*(pool.unscored() for pool in pools), strict=True)
-    rewards, terminated, truncated, real = map(np.hstack, steps)
+    fields = zip(*steps, strict=True)
+    rewards, terminated, truncated, real = (np.reshape(x, batch.real.shape) for x in fields)
     batch.values.copy_(values[:-1])
     batch.real.copy_(torch.from_numpy(real))
     log_probs = batch.log_probs.cpu().numpy()

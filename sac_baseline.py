@@ -278,13 +278,9 @@ class Episodes:
         self.steps.append((reward, terminated, truncated, real))
         return self.steps[-1]
 
-    def unscored(self) -> list[np.ndarray]:
-        """The same four for every step since the last `score`, each [T, N]."""
-        return [np.array(field) for field in zip(*self.steps, strict=True)]
-
     def score(self) -> list[np.ndarray]:
         """The return and length of each episode that has ended since the last call."""
-        rewards, terminated, truncated, real = self.unscored()
+        rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
         if not np.isfinite(rewards).all():
             raise FloatingPointError("the environment returned a non-finite reward")
         totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []

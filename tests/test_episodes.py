@@ -75,7 +75,6 @@ def test_an_episode_that_ends_with_the_rollout_bootstraps_from_its_final_observa
     _, targets = eapo.soft_advantages(eapo.collect_rollout([episodes], agent, act, batch), args)
     final_value = agent.values(torch.tensor([[4.0, 1.0]]))[0, 0].item()
     assert targets[3, 0, 0] == pytest.approx(4 + 0.99 * final_value)
-    episodes.score()
     eapo.collect_rollout([episodes], agent, act, batch)
     assert batch.real[:, 0].tolist() == [False, True, True, True]
 
