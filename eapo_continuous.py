@@ -74,6 +74,7 @@ Whole = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0
 Positive = Annotated[float, number(float, "above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, number(float, "0 or more", lambda x: x >= 0)]
 Fraction = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Growth = Annotated[float, number(float, "1 or more", lambda x: x >= 1)]
 CORES = len(os.sched_getaffinity(0))
 
 ENTROPY_GAE = {  # Table 3
@@ -85,12 +86,12 @@ ENTROPY_GAE = {  # Table 3
 TUNED_CONTINUOUS = {
     "squash": True,
     "critic_width": 256,
-    "learning_rate": 3e-4,
+    "learning_rate": 4e-4,
     "anneal_lr": True,
-    "num_steps": 64,
+    "num_steps": 128,
     "update_epochs": 5,
-    "gamma": 0.995,
-    "gae_lambda": 0.8,
+    "horizon_growth": 2.5,
+    "gae_lambda": 0.93,
     "clip_coef": 0.2,
 }
 
@@ -111,6 +112,8 @@ class Args:
     # EAPO
     tau: NonNegative = 0.05
     """the temperature: the weight of trajectory entropy against return"""
+    anneal_tau: bool = False
+    """lower the temperature linearly to 0"""
     entropy_gamma: Fraction = 0.95
     """the entropy discount; Ant, Hopper and Walker2d default to the paper's values"""
     entropy_gae_lambda: Fraction = 0.9
@@ -133,6 +136,8 @@ class Args:
     """passes over each rollout"""
     gamma: Fraction = 0.99
     """the reward discount"""
+    horizon_growth: Growth = 1.0
+    """raise gamma, slowly at first, until the horizon 1 / (1 - gamma) is this many times as long"""
     gae_lambda: Fraction = 0.95
     """lambda of the reward GAE"""
     norm_adv: bool = True
@@ -191,7 +196,7 @@ class Args:
     def defaults(self) -> dict[str, Any]:
         """The defaults that depend on the preset and the task. A flag that is given beats them."""
         if self.preset == "tuned":
-            return TUNED_CONTINUOUS | {"tau": 0.2}
+            return TUNED_CONTINUOUS | {"tau": 0.15, "anneal_tau": True}
         return ENTROPY_GAE.get(continuous_id(self.env_id).split("-")[0], {})
 
     def resolve(self) -> None:
@@ -678,6 +683,14 @@ def critic_metrics(batch: Batch, popart: PopArt) -> dict[str, float]:
             if (variance := targets[:, k].var()) > 0:
                 metrics[f"losses/{prefix}explained_variance"] = 1 - spread**2 / variance
     return {name: value.item() for name, value in metrics.items()}
+
+
+def scheduled(args: Args, step: int) -> Args:
+    """The flags with the temperature and the discount that are due at this step."""
+    progress = step / args.total_timesteps
+    tau = args.tau * (1 - progress) if args.anneal_tau else args.tau
+    gamma = args.gamma + (1 - args.gamma) * (1 - args.horizon_growth ** -(progress**2))
+    return dataclasses.replace(args, tau=tau, gamma=gamma)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
@@ -1183,7 +1196,9 @@ def main(argv: list[str] | None = None) -> None:
             rollout = collect_rollout(pools, agent, act, batch)
             metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
 
-            advantages, targets = soft_advantages(rollout, args)
+            now = scheduled(args, run.step)
+            metrics |= {"charts/tau": now.tau, "charts/gamma": now.gamma}
+            advantages, targets = soft_advantages(rollout, now)
             batch.advantages.copy_(torch.from_numpy(advantages))
             batch.targets.copy_(torch.from_numpy(targets))
             agent.critic_head.update(batch.targets[batch.real])

@@ -75,6 +75,7 @@ Whole = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0
 Positive = Annotated[float, number(float, "above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, number(float, "0 or more", lambda x: x >= 0)]
 Fraction = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Growth = Annotated[float, number(float, "1 or more", lambda x: x >= 1)]
 CORES = len(os.sched_getaffinity(0))
 
 TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
@@ -102,6 +103,8 @@ class Args:
     # EAPO
     tau: NonNegative = 0.02
     """the temperature: the weight of trajectory entropy against return"""
+    anneal_tau: bool = False
+    """lower the temperature linearly to 0"""
     entropy_gamma: Fraction = 0.8
     """the entropy discount"""
     entropy_gae_lambda: Fraction = 0.95
@@ -124,6 +127,8 @@ class Args:
     """passes over each rollout"""
     gamma: Fraction = 0.995
     """the reward discount"""
+    horizon_growth: Growth = 1.0
+    """raise gamma, slowly at first, until the horizon 1 / (1 - gamma) is this many times as long"""
     gae_lambda: Fraction = 0.8
     """lambda of the reward GAE"""
     norm_adv: bool = True
@@ -692,6 +697,14 @@ def critic_metrics(batch: Batch, popart: PopArt) -> dict[str, float]:
     return {name: value.item() for name, value in metrics.items()}
 
 
+def scheduled(args: Args, step: int) -> Args:
+    """The flags with the temperature and the discount that are due at this step."""
+    progress = step / args.total_timesteps
+    tau = args.tau * (1 - progress) if args.anneal_tau else args.tau
+    gamma = args.gamma + (1 - args.gamma) * (1 - args.horizon_growth ** -(progress**2))
+    return dataclasses.replace(args, tau=tau, gamma=gamma)
+
+
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
     rate = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
     optimizer.param_groups[0]["lr"].fill_(rate)
@@ -1195,7 +1208,9 @@ def main(argv: list[str] | None = None) -> None:
             rollout = collect_rollout(pools, agent, act, batch)
             metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
 
-            advantages, targets = soft_advantages(rollout, args)
+            now = scheduled(args, run.step)
+            metrics |= {"charts/tau": now.tau, "charts/gamma": now.gamma}
+            advantages, targets = soft_advantages(rollout, now)
             batch.advantages.copy_(torch.from_numpy(advantages))
             batch.targets.copy_(torch.from_numpy(targets))
             agent.critic_head.update(batch.targets[batch.real])

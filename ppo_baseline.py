@@ -72,6 +72,7 @@ Whole = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0
 Positive = Annotated[float, number(float, "above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, number(float, "0 or more", lambda x: x >= 0)]
 Fraction = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Growth = Annotated[float, number(float, "1 or more", lambda x: x >= 1)]
 CORES = len(os.sched_getaffinity(0))
 
 PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
@@ -87,12 +88,12 @@ PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
 TUNED_CONTINUOUS = {
     "squash": True,
     "critic_width": 256,
-    "learning_rate": 3e-4,
+    "learning_rate": 4e-4,
     "anneal_lr": True,
-    "num_steps": 64,
+    "num_steps": 128,
     "update_epochs": 5,
-    "gamma": 0.995,
-    "gae_lambda": 0.8,
+    "horizon_growth": 2.5,
+    "gae_lambda": 0.93,
     "clip_coef": 0.2,
 }
 TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
@@ -116,6 +117,8 @@ class Args:
     """the entropy bonus; the paper tries 0.01, 0.001 and 0.0001"""
     tau: NonNegative = 0.0
     """the temperature of the entropy reward; the paper uses 0.05"""
+    anneal_tau: bool = False
+    """lower the temperature linearly to 0"""
 
     # PPO
     learning_rate: NonNegative = 5e-5
@@ -132,6 +135,8 @@ class Args:
     """passes over each rollout"""
     gamma: Fraction = 0.99
     """the reward discount"""
+    horizon_growth: Growth = 1.0
+    """raise gamma, slowly at first, until the horizon 1 / (1 - gamma) is this many times as long"""
     gae_lambda: Fraction = 0.95
     """lambda of the reward GAE"""
     norm_adv: bool = True
@@ -856,6 +861,14 @@ def critic_metrics(batch: Batch, popart: PopArt) -> dict[str, float]:
     return {name: value.item() for name, value in metrics.items()}
 
 
+def scheduled(args: Args, step: int) -> Args:
+    """The flags with the temperature and the discount that are due at this step."""
+    progress = step / args.total_timesteps
+    tau = args.tau * (1 - progress) if args.anneal_tau else args.tau
+    gamma = args.gamma + (1 - args.gamma) * (1 - args.horizon_growth ** -(progress**2))
+    return dataclasses.replace(args, tau=tau, gamma=gamma)
+
+
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
     rate = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
     optimizer.param_groups[0]["lr"].fill_(rate)
@@ -1362,7 +1375,9 @@ def main(argv: list[str] | None = None) -> None:
             rollout = collect_rollout(pools, agent, act, batch)
             metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
 
-            advantages, targets = ppo_advantages(rollout, args)
+            now = scheduled(args, run.step)
+            metrics |= {"charts/tau": now.tau, "charts/gamma": now.gamma}
+            advantages, targets = ppo_advantages(rollout, now)
             batch.advantages.copy_(torch.from_numpy(advantages))
             batch.targets.copy_(torch.from_numpy(targets))
             agent.critic_head.update(batch.targets[batch.real])

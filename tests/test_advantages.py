@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ppo_baseline
-from eapo_continuous import Args, Rollout, soft_advantages
+from eapo_continuous import Args, Rollout, scheduled, soft_advantages
 
 fractions = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
 seeds = st.integers(0, 2**32)
@@ -131,3 +131,15 @@ def test_theorem_1_on_every_trajectory_of_a_tabular_mdp(gamma, gamma_h, lam, lam
     assert chance.sum() == pytest.approx(1)
     assert exact.abs().max() > 0.05
     torch.testing.assert_close(estimate, exact)
+
+
+@given(fractions, fractions, st.floats(1, 1000), st.integers(0, 999))
+def test_schedules_stay_in_range_and_are_off_by_default(tau, gamma, growth, step):
+    args = Args(total_timesteps=1000, tau=tau, gamma=gamma)
+    assert scheduled(args, step) == args
+    args.anneal_tau, args.horizon_growth = True, growth
+    first, now, later, last = (scheduled(args, s) for s in (0, step, step + 1, 1000))
+    assert first == args
+    assert tau >= now.tau >= later.tau >= last.tau == 0
+    assert gamma <= now.gamma <= later.gamma <= last.gamma <= 1
+    assert (1 - last.gamma) * growth == pytest.approx(1 - gamma, abs=1e-9)

@@ -78,6 +78,7 @@ def test_the_baseline_shares_every_common_setting(script, task, preset):
     assert {name for name in eapo.keys() & ppo.keys() if eapo[name] != ppo[name]} == {
         "exp_name",
         "tau",
+        *(["anneal_tau"] if (script, preset) == (eapo_continuous, "tuned") else []),
     }
 
 
@@ -113,6 +114,12 @@ def test_a_value_out_of_range_is_refused_by_name(experiment, flag, tmp_path, cap
     message, (name, value) = capsys.readouterr().err, flag.split("=")
     assert name in message and f"{value} is not" in message
     assert not (tmp_path / "run").exists()
+
+
+@on_policy
+def test_a_horizon_cannot_shrink(experiment, tmp_path, capsys):
+    experiment.refusal(tmp_path / "run", "--horizon-growth", 0.5)
+    assert "0.5 is not 1 or more" in capsys.readouterr().err
 
 
 @continuous

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -81,6 +82,27 @@ def test_an_edited_script_is_another_method(tmp_path, monkeypatch):
     write_run(tmp_path, "a", "Ant-v4", 2, 1)
     assert len(run_folders.load([tmp_path])[0]) == 2
     assert list(run_folders.load([tmp_path], ignore_source=True)[0]) == ["a"]
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"anneal_lr": True}, {"anneal_tau": True}, {"horizon_growth": 2.0}]
+)
+def test_an_extended_run_is_another_method_if_it_has_a_schedule(flags, tmp_path):
+    _, extended = (write_run(tmp_path, "a", "Ant-v4", seed, 1, **flags) for seed in (1, 2))
+    edit_config(extended, lambda config: config["totals"].insert(0, 500))
+    assert len(run_folders.load([tmp_path])[0]) == (2 if flags else 1)
+
+
+def test_a_run_without_a_schedule_flag_had_no_such_schedule(tmp_path):
+    _, older = (write_run(tmp_path, "a", "Ant-v4", seed, 1) for seed in (1, 2))
+    edit_config(older, lambda config: config["settings"].remove("horizon_growth"))
+    assert list(run_folders.load([tmp_path])[0]) == ["a"]
 
 
 def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):

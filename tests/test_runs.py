@@ -66,6 +66,27 @@ def test_cleanrls_metrics_and_the_annealed_rate(experiment, tmp_path):
     assert ("losses/entropy_critic_loss" in log[0]) == ("eapo" in experiment.script.__name__)
 
 
+@on_policy
+def test_the_advantages_follow_the_schedules_across_a_resume(experiment, tmp_path, monkeypatch):
+    name = "soft_advantages" if "eapo" in experiment.script.__name__ else "ppo_advantages"
+    advantages, used = getattr(experiment.script, name), []
+
+    def spy(rollout, args):
+        used.append((args.tau, args.gamma))
+        if len(used) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return advantages(rollout, args)
+
+    monkeypatch.setattr(experiment.script, name, spy)
+    flags = ["--tau", 0.3, "--anneal-tau", "--gamma", 0.9, "--horizon-growth", 512]
+    assert experiment.refusal(tmp_path / "run", *flags) == "143"
+    log = rows(experiment.train(tmp_path / "run", *flags))
+    horizons = 10, 10 * 2, 10 * 16  # 512 to the powers 0, 1/9 and 4/9
+    assert [tau for tau, _ in used] == pytest.approx([0.3, 0.2, 0.1])
+    assert [gamma for _, gamma in used] == pytest.approx([1 - 1 / h for h in horizons])
+    assert [(row["charts/tau"], row["charts/gamma"]) for row in log] == used
+
+
 @every_experiment
 def test_the_seed_alone_decides_the_weights(experiment, tmp_path):
     plain = experiment.train(tmp_path / "plain")
@@ -247,3 +268,15 @@ def test_format_1_folders_still_open(name, tmp_path, capsys):
     assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
     log = rows(experiment.train(folder, "--total-timesteps", 96))
     assert log[: len(old)] == old and log[-1]["global_step"] >= 96
+
+
+def test_a_run_of_the_earlier_tuned_preset_opens_as_the_changelog_says(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests" / "format_1" / "eapo_tuned", tmp_path / "run")
+    EAPO.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
+    old, score = rows(folder), json.loads(capsys.readouterr().out)["eval/episodic_return"]
+    assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
+    flags = ["--preset", "tuned", "--total-timesteps", 96]
+    assert "--gamma was 0.995" in EAPO.refusal(folder, *flags)
+    upgrade = (ROOT / "CHANGELOG.md").read_text().split("```")[-2].split()
+    log = rows(EAPO.train(folder, *upgrade, *flags, "--num-steps", 8))  # as that run set itself
+    assert log[: len(old)] == old and log[-1]["global_step"] == 96

@@ -21,6 +21,7 @@ TEST, TRAIN, TRAINING = (
 ENTROPY = "eval/trajectory_entropy"
 TRAINING_POINTS = 50
 PER_TASK_DEFAULTS = {"entropy_gamma", "entropy_gae_lambda"}
+NO_SCHEDULE = {"anneal_lr": False, "anneal_tau": False, "horizon_growth": 1.0}
 
 Row = dict[str, float]
 
@@ -103,8 +104,9 @@ def read_run(folder: Path, ignore_source: bool) -> Run:
     if not all(np.isfinite(curve).all() for curve in curves.values()):
         raise ValueError("a metric is not a number")
     names = {*config["settings"], "total_timesteps", "eval_max_steps"} - {"env_id", "seed"}
-    settings = {name: args[name] for name in names} | {"script": config["script"]}
-    if args.get("anneal_lr") and len(config["totals"]) > 1:  # its rate followed another schedule
+    settings = NO_SCHEDULE | {name: args[name] for name in names} | {"script": config["script"]}
+    scheduled = any(settings[name] != off for name, off in NO_SCHEDULE.items())
+    if scheduled and len(config["totals"]) > 1:  # it began on the schedule of another length
         settings["earlier_totals"] = config["totals"][:-1]
     if not ignore_source:
         settings["source"] = "+".join(source[:6] for source in config["sources"])
