@@ -946,6 +946,7 @@ class Evaluator:
                 with contextlib.closing(make_envs(seeds)) as envs:
                     scores = play_episodes(self.act, envs, self.args, poll)
                 metrics |= {f"{suite}/{name}": score for name, score in scores.items()}
+        ctypes.CDLL(None).malloc_trim(0)  # or malloc keeps the closed environments' pages
         return metrics
 
     @torch.no_grad()
