@@ -1,5 +1,6 @@
 """The benchmark's arithmetic and wiring. Nothing here depends on how fast the machine is."""
 
+import importlib
 import json
 
 import numpy as np
@@ -49,3 +50,12 @@ def test_a_case_runs_through_the_real_command_lines(tmp_path, monkeypatch, capsy
     assert sb3["ours ÷ this"] == pytest.approx(ours["steps/s"] / sb3["steps/s"])
     assert ours["RAM GB"] > 0.1 and ours["evaluation s"] and ours["resume s"]
     assert "| ant | simulator |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", benchmark.CASES)
+def test_each_case_knows_how_long_its_rows_are(name):
+    script_name, *flags = benchmark.CASES[name].command.split()
+    script = importlib.import_module(script_name)
+    args = script.parse_args(flags)
+    row = script.STEPS_PER_ROW if name == "sac" else args.num_envs * args.num_steps
+    assert benchmark.CASES[name].row == row

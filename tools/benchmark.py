@@ -42,7 +42,7 @@ CASES = {
     "8-envs": Case("eapo_continuous --num-envs 8", 2048),
     "1024-envs": Case("eapo_continuous --num-envs 1024 --num-steps 8"),
     "gymnasium": Case("eapo_continuous --env-id gymnasium:Pendulum-v1"),
-    "tuned": Case("eapo_continuous --preset tuned", 2048),
+    "tuned": Case("eapo_continuous --preset tuned", 4096),
     "checkpoints": Case("eapo_continuous --checkpoint-seconds 0", peers=False),
 }
 HEADLINE = ["ant", "halfcheetah", "starpilot", "sac"]
