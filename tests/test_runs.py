@@ -259,14 +259,15 @@ def test_a_resume_with_an_edited_script_keeps_both_versions(tmp_path, monkeypatc
     assert len(config(folder)["sources"]) == 2
 
 
-@pytest.mark.parametrize("name", ["eapo", "ppo", "sac"])
+@pytest.mark.parametrize("name", ["eapo", "eapo_procgen", "ppo", "sac"])
 def test_format_1_folders_still_open(name, tmp_path, capsys):
     folder = shutil.copytree(ROOT / "tests" / "format_1" / name, tmp_path / "run")
     experiment, old = EXPERIMENTS[name], rows(folder)
     experiment.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
-    score = json.loads(capsys.readouterr().out)["eval/episodic_return"]
-    assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
-    log = rows(experiment.train(folder, "--total-timesteps", 96))
+    scores = json.loads(capsys.readouterr().out)
+    assert scores == pytest.approx({key: old[-1][key] for key in scores}, rel=0.01)
+    flags = ["--average-pool", "--learning-rate", 0.003] if name == "eapo_procgen" else []
+    log = rows(experiment.train(folder, *flags, "--total-timesteps", 96))
     assert log[: len(old)] == old and log[-1]["global_step"] >= 96
 
 
