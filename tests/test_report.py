@@ -146,11 +146,12 @@ def test_an_export_gives_the_same_curves_and_never_replaces_a_run(tmp_path):
         export.export(tmp_path / "runs", tmp_path / "runs")
 
 
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/format_1/*")), ids=lambda f: f.name)
-def test_format_1_folders_are_read(folder):
-    continuous, procgen, notes = run_folders.load([folder])
-    name = json.loads((folder / "config.json").read_text())["args"]["exp_name"]
-    assert (list(procgen if "procgen" in name else continuous), notes) == ([name], [])
+@pytest.mark.parametrize("eapo", ["eapo", "eapo_tuned"])  # these two share an exp_name
+def test_format_1_folders_are_read(eapo):
+    folders = [ROOT / "tests" / "format_1" / name for name in (eapo, "eapo_procgen", "ppo", "sac")]
+    methods, procgen, notes = run_folders.load(folders)
+    assert (list(methods), notes) == (["eapo_continuous", "ppo_baseline", "sac_baseline"], [])
+    assert list(procgen) == ["eapo_procgen"]
 
 
 @given(samples, samples)

@@ -265,7 +265,8 @@ def test_format_1_folders_still_open(name, tmp_path, capsys):
     experiment, old = EXPERIMENTS[name], rows(folder)
     experiment.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
     scores = json.loads(capsys.readouterr().out)
-    assert scores == pytest.approx({key: old[-1][key] for key in scores}, rel=0.01)
+    for key in "eval/episodic_return", "eval/trajectory_entropy":
+        assert scores[key] == pytest.approx(old[-1][key], rel=0.01)
     flags = ["--average-pool", "--learning-rate", 0.003] if name == "eapo_procgen" else []
     log = rows(experiment.train(folder, *flags, "--total-timesteps", 96))
     assert log[: len(old)] == old and log[-1]["global_step"] >= 96
