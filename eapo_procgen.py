@@ -178,7 +178,7 @@ class Args:
     cudagraphs: bool = True
     """on CUDA, replay acting and updating as CUDA graphs"""
     bf16: bool = True
-    """run the CNN in bfloat16 if the GPU or CPU has it; the heads and the loss stay float32"""
+    """run the CNN in bfloat16, if the GPU or CPU has it"""
     torch_deterministic: bool = True
     """use deterministic kernels, so that a seed fixes the weights"""
     num_threads: Count = CORES
@@ -214,6 +214,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.cuda &= torch.cuda.is_available()
     args.compile &= args.cuda
     args.cudagraphs &= args.cuda
+    if args.cuda:
+        args.bf16 &= torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        args.bf16 &= torch.cpu.get_capabilities().get("avx512_bf16", False)
     args.resolve()
     return args
 
@@ -260,7 +264,7 @@ def split_procgen_id(env_id: str) -> tuple[str, str | None]:
 
 
 def resolve_procgen(args: Args) -> None:
-    """Settle the id's spelling, the mode and the precision."""
+    """Settle the id's spelling and the mode."""
     game, id_mode = split_procgen_id(args.env_id)
     near = difflib.get_close_matches(game, GAMES) or GAMES
     require(game in GAMES, f"unknown Procgen game {args.env_id}. Try: {', '.join(near)}")
@@ -269,10 +273,6 @@ def resolve_procgen(args: Args) -> None:
     args.env_id, args.distribution_mode = f"{game.title()}{mode.title()}-v0", mode
     require(args.env_id in envpool.list_all_envs(), f"{game} has no --distribution-mode {mode}")
     require(args.num_levels < LEVELS, f"--num-levels must be below {LEVELS}")
-    if args.cuda:
-        args.bf16 &= torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        args.bf16 &= torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def make_procgen_envs(
@@ -616,7 +616,8 @@ def start_pools(family: Callable, step: int, args: Args) -> list[Episodes]:
 @torch.no_grad()
 def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
     """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
-    seen, steps = [], []
+    seen, steps, threads = [], [], torch.get_num_threads()
+    torch.set_num_threads(1)  # more would take the simulator's cores
     for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
         if t > 0:
             steps.append(pool.receive())
@@ -627,6 +628,7 @@ def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: B
         seen.append(features.clone())
         pool.send(env_action.cpu().numpy())
     steps += [pool.receive() for pool in pools]
+    torch.set_num_threads(threads)
     last_obs = as_tensor(np.concatenate([pool.obs for pool in pools])).to(batch.obs.device)
     features = torch.cat([*seen, agent.features(last_obs)])
     values = torch.cat([agent.values(x) for x in features.split(4096)])
@@ -646,7 +648,8 @@ def make_gradient_step(
     """One Adam step on the samples at the given indices."""
 
     def minibatch_loss(indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, terms = loss_fn(agent, Batch(*(x.flatten(0, 1)[indices] for x in batch)), args)
+        minibatch = Batch(*(x.flatten(0, 1).index_select(0, indices) for x in batch))
+        loss, terms = loss_fn(agent, minibatch, args)
         return loss, {name: term.detach() for name, term in terms.items()}
 
     fast_loss = compiled(minibatch_loss, args)
@@ -823,7 +826,11 @@ def get_device(args: Args) -> torch.device:
 def set_up_torch(args: Args) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1 if args.cuda else args.num_threads)
-    torch.set_float32_matmul_precision("high" if args.cuda else "highest")  # TF32
+    # "high" is TF32. "medium" sends float32 products to oneDNN, which on AMD is twice as fast as
+    # MKL. It rounds them only on a CPU with AMX, so that one must not get it.
+    cpu = torch.cpu.get_capabilities()
+    on_cpu = "medium" if cpu.get("avx512_bf16") and not cpu.get("amx_bf16") else "highest"
+    torch.set_float32_matmul_precision("high" if args.cuda else on_cpu)
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not args.torch_deterministic

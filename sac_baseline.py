@@ -146,6 +146,8 @@ class Args:
     """on CUDA, run the policy and the loss through torch.compile"""
     cudagraphs: bool = True
     """on CUDA, replay acting and updating as CUDA graphs"""
+    bf16: bool = True
+    """run the critics' hidden layers in bfloat16, if the GPU or CPU has it"""
     torch_deterministic: bool = True
     """use deterministic kernels, so that a seed fixes the weights"""
     num_threads: Count = CORES
@@ -181,6 +183,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args.cuda &= torch.cuda.is_available()
     args.compile &= args.cuda
     args.cudagraphs &= args.cuda
+    if args.cuda:
+        args.bf16 &= torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        args.bf16 &= torch.cpu.get_capabilities().get("avx512_bf16", False)
     args.resolve()
     return args
 
@@ -362,9 +368,9 @@ class TwinLinear(nn.Module):
 class TwinQ(nn.Module):
     """Both soft Q-functions. They see actions scaled to +-1, whatever the bounds."""
 
-    def __init__(self, obs_size: int, space: gym.spaces.Box, width: int) -> None:
+    def __init__(self, obs_size: int, space: gym.spaces.Box, width: int, bf16: bool) -> None:
         super().__init__()
-        self.bounds = Squash(space)
+        self.bounds, self.bf16 = Squash(space), bf16
         self.net = nn.Sequential(
             TwinLinear(obs_size + space.shape[0], width),
             nn.ReLU(inplace=True),
@@ -376,7 +382,12 @@ class TwinQ(nn.Module):
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         """Q1 and Q2, [2, B]."""
         x = torch.cat([obs, (action - self.bounds.centre) / self.bounds.radius], dim=-1)
-        return self.net(x.expand(2, -1, -1)).squeeze(-1)
+        *hidden_layers, head = self.net
+        with torch.autocast(x.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            x = x.expand(2, -1, -1)
+            for layer in hidden_layers:
+                x = layer(x)
+        return head(x.float()).squeeze(-1)
 
 
 class SacAgent(nn.Module):
@@ -384,7 +395,7 @@ class SacAgent(nn.Module):
         super().__init__()
         (obs_size,), space = envs.single_observation_space.shape, envs.single_action_space
         self.actor = SquashedGaussian(obs_size, space, args.actor_width)
-        self.q = TwinQ(obs_size, space, args.critic_width)
+        self.q = TwinQ(obs_size, space, args.critic_width, args.bf16)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.target_entropy = (self.actor.squash.radius.log() - 1).sum().item()
@@ -516,9 +527,11 @@ def make_update_cycle(
             loss, q_terms = q_loss_fn(agent, batch, args)
             descend(loss, q_optimizer)
             if i % args.policy_frequency == 0:
+                agent.q.requires_grad_(False)  # or compiled code computes their gradients too
                 for _ in range(args.policy_frequency):
                     loss, policy_terms = policy_loss_fn(agent, batch.obs)
                     descend(loss, *policy_optimizers)
+                agent.q.requires_grad_(True)
             if i % args.target_network_frequency == 0:
                 torch._foreach_lerp_(target_weights, [w.detach() for w in weights], args.polyak)
         return q_terms | policy_terms
@@ -667,7 +680,11 @@ def get_device(args: Args) -> torch.device:
 def set_up_torch(args: Args) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1 if args.cuda else args.num_threads)
-    torch.set_float32_matmul_precision("high" if args.cuda else "highest")  # TF32
+    # "high" is TF32. "medium" sends float32 products to oneDNN, which on AMD is twice as fast as
+    # MKL. It rounds them only on a CPU with AMX, so that one must not get it.
+    cpu = torch.cpu.get_capabilities()
+    on_cpu = "medium" if cpu.get("avx512_bf16") and not cpu.get("amx_bf16") else "highest"
+    torch.set_float32_matmul_precision("high" if args.cuda else on_cpu)
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not args.torch_deterministic

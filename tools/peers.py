@@ -2,20 +2,18 @@
 
     python tools/peers.py sb3 eapo_continuous --env-id Ant-v4 --total-timesteps 1e5 --run-dir DIR
 
-The flags are the script's own, so the task and the settings are too. Timings go to
+The flags are the script's own, so the task and the settings are too. torch keeps its defaults,
+as for any user of Stable-Baselines3; OMP_NUM_THREADS sets its threads. Timings go to
 DIR/metrics.jsonl under the script's metric names.
 """
 
 import importlib
 import json
 import math
-import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
-
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in the scripts
 
 import gymnasium as gym
 import numpy as np
@@ -108,7 +106,7 @@ class Timing(BaseCallback):
 
 
 class ImpalaFeatures(BaseFeaturesExtractor):
-    """The script's own trunk, with its bfloat16 and channels-last layout."""
+    """The script's own trunk in float32, since Stable-Baselines3 has no IMPALA network."""
 
     def __init__(self, observation_space: gym.Space, agent: Any) -> None:
         super().__init__(observation_space, 256)
@@ -121,7 +119,7 @@ class ImpalaFeatures(BaseFeaturesExtractor):
 def make_model(script: Any, args: Any, envs: Any, stopwatch: Stopwatch) -> PPO | SAC:
     pool: VecEnv = PoolAdapter(envs, stopwatch)
     common = {"gamma": args.gamma, "seed": args.seed, "device": script.get_device(args)}
-    policy: dict[str, Any] = {"optimizer_kwargs": {"fused": True, "eps": 1e-5}}
+    policy: dict[str, Any] = {}
     if hasattr(args, "polyak"):
         policy["net_arch"] = {"pi": [args.actor_width] * 2, "qf": [args.critic_width] * 2}
         return SAC(
@@ -164,8 +162,7 @@ def simulate(envs: Any, steps: int, stopwatch: Stopwatch) -> None:
 def main(peer: str, script_name: str, *flags: str) -> None:
     script = importlib.import_module(script_name)
     args = script.parse_args(list(flags))
-    args.torch_deterministic = False  # the peer gets cuDNN's fastest kernels
-    script.set_up_torch(args)
+    args.bf16 = False
     make_envs = (
         script.make_procgen_envs if hasattr(args, "num_levels") else script.make_continuous_envs
     )
