@@ -9,72 +9,26 @@ on the entropy-augmented reward r - tau * log pi. Logged returns are always the 
     python ppo_baseline.py --env-id starpilot --ent-coef 0.01
 """
 
-import contextlib
-import ctypes
+from __future__ import annotations
+
+import copy
 import dataclasses
-import difflib
-import fcntl
-import hashlib
-import importlib.metadata
-import itertools
-import json
 import math
 import os
-import platform
-import re
-import resource
-import shlex
-import signal
-import sys
 import time
-import uuid
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal
 
-# Both must come before the imports below.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle torch threads give way to the simulator
-with contextlib.suppress(OSError):
-    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # lets MuJoCo render
 
-import envpool
-import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-import tyro
-from PIL import Image, ImageOps
 from torch import Tensor, nn
-from tqdm import tqdm
 
-# ---------------------------------------- Settings ----------------------------------------
-
-
-def number(kind: type, allowed: str, accepts: Callable[[float], bool]) -> Any:
-    """A flag type that reads 1e7 and 10_000_000, and refuses what `accepts` does not."""
-
-    def parse(words: list[str]) -> Any:
-        value = float(words[0].replace(",", "_") if kind is int else words[0])
-        if not (math.isfinite(value) and kind(value) == value and accepts(value)):
-            raise ValueError(f"{words[0]} is not {allowed}")
-        return kind(value)
-
-    return tyro.constructors.PrimitiveConstructorSpec(
-        1, kind.__name__.upper(), parse, lambda x: isinstance(x, int | float), lambda x: [str(x)]
-    )
-
-
-Count = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
-Whole = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
-Positive = Annotated[float, number(float, "above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, number(float, "0 or more", lambda x: x >= 0)]
-Fraction = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
-Growth = Annotated[float, number(float, "1 or more", lambda x: x >= 1)]
-CORES = len(os.sched_getaffinity(0))
-
+CRITIC_OUTPUTS = 1  # the value V
 PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
     "total_timesteps": 25_000_000,
     "learning_rate": 5e-4,
@@ -103,12 +57,16 @@ TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
 class Args:
     env_id: str = "HalfCheetah-v4"
     """an envpool or gymnasium id, or a Procgen game, which brings the paper's Procgen defaults"""
+    env_kwargs: Json = dataclasses.field(default_factory=dict)
+    """options for the task, such as '{"g": 9.81}'"""
     seed: Whole = 1
     """seeds the weights, the sampling and every environment"""
     exp_name: str = Path(__file__).stem
     """names this method in run folders, wandb and reports"""
     total_timesteps: Count = 10_000_000
     """environment steps to train for, rounded up to whole rollouts"""
+    init_from: str | None = None
+    """start from the weights and statistics of this run folder or kept checkpoint"""
     preset: Literal["paper", "tuned"] = "paper"
     """the set of defaults; those shown here are the paper's for MuJoCo"""
 
@@ -125,7 +83,7 @@ class Args:
     """Adam's learning rate"""
     anneal_lr: bool = False
     """lower the learning rate linearly to 0"""
-    num_envs: Count = 32
+    num_envs: Size = 32
     """parallel environments"""
     num_steps: Count = 256
     """steps per environment in a rollout"""
@@ -153,57 +111,27 @@ class Args:
     """the step size of PopArt's moving averages; 0 turns PopArt off"""
 
     # Continuous control only
-    actor_width: Count = 256
+    actor_width: Size = 256
     """units in each of the policy's two hidden layers"""
-    critic_width: Count = 512
+    critic_width: Size = 512
     """units in each of the critic's two hidden layers"""
     squash: bool = False
     """fit actions to their bounds with tanh, and use that exact density, instead of clipping"""
+    scale_actions: bool = True
+    """the policy acts from -1 to 1, and the task gets that stretched over its own bounds"""
 
     # Procgen only
     num_levels: Whole = 200
     """how many levels to train on; 0 means all, which leaves none unseen"""
     distribution_mode: str | None = None
     """easy, hard, extreme, memory or exploration; by default the id's mode, or else easy"""
-
-    width_multiplier: Count = 1
+    width_multiplier: Size = 1
     """scales the CNN's 16, 32 and 32 channels"""
     average_pool: bool = False
     """average the last feature map over space instead of flattening it"""
 
-    # The run. These flags and --total-timesteps may change when it resumes.
-    run_dir: str | None = None
-    """the run's folder, resumed if it exists; by default a new one under runs/"""
-    evaluate: bool = False
-    """score the checkpoint in --run-dir instead of training"""
-    num_evals: Whole = 10
-    """evenly spaced evaluations, the last at the end"""
-    eval_episodes: Count = 100
-    """episodes in each evaluation"""
-    eval_max_steps: Count = 10_000
-    """an evaluation episode that has not ended by itself is cut here"""
-    capture_video: bool = False
-    """record one episode of the final policy"""
-    checkpoint_seconds: NonNegative = 15.0
-    """time between checkpoints, which is also when wandb gets its rows"""
-    track: bool = False
-    """log to wandb as well as to the run's folder"""
-    wandb_project_name: str = "eapo"
-    """the wandb project"""
-    wandb_entity: str | None = None
-    """the wandb team or user"""
-    cuda: bool = True
-    """use the GPU if there is one"""
-    compile: bool = True
-    """on CUDA, run the policy and the loss through torch.compile"""
-    cudagraphs: bool = True
-    """on CUDA, replay acting and updating as CUDA graphs"""
-    bf16: bool = True
-    """run the CNN or the critic's hidden layers in bfloat16, if the GPU or CPU has it"""
-    torch_deterministic: bool = True
-    """use deterministic kernels, so that a seed fixes the weights"""
-    num_threads: Count = CORES
-    """CPU threads; by default the cores that this process may use"""
+    job: Job = dataclasses.field(default_factory=lambda: Job())
+    """evaluation, logging and hardware, which may change when a run resumes"""
 
     @property
     def procgen(self) -> bool:
@@ -220,105 +148,18 @@ class Args:
             resolve_procgen(self)
             unused = ["actor_width", "critic_width", "squash"]
         else:
-            self.env_id = continuous_id(self.env_id)
+            self.env_id = registered_id(self.env_id)
             unused = ["num_levels", "distribution_mode", "width_multiplier", "average_pool"]
         for name in unused:
             require(
                 getattr(self, name) == getattr(Args, name),
                 f"--{name.replace('_', '-')} does not apply to {self.env_id}",
             )
-        check_minibatches(self)
 
 
-RUN_FLAGS = {  # every other flag is a setting: it defines the experiment
-    *("total_timesteps", "run_dir", "evaluate", "num_evals", "eval_episodes", "eval_max_steps"),
-    *("capture_video", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
-    *("cuda", "compile", "cudagraphs", "bf16", "torch_deterministic", "num_threads"),
-}
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    """Parse twice: the first pass finds the task and preset, which set the second's defaults."""
-    typed = tyro.cli(Args, args=argv, description=__doc__)
-    if typed.evaluate:
-        require(typed.run_dir, "--evaluate needs --run-dir")
-        saved, usual = read_config(Path(typed.run_dir or ""))["args"], as_json(Args())
-        kept = usual.keys() - RUN_FLAGS | {"eval_episodes", "eval_max_steps"}
-        defaults = {name: saved[name] for name in kept & saved.keys() if saved[name] != usual[name]}
-    else:
-        defaults = typed.defaults()
-    args = tyro.cli(Args, args=argv, default=Args(**defaults))
-    args.cuda &= torch.cuda.is_available()
-    args.compile &= args.cuda
-    args.cudagraphs &= args.cuda
-    if args.cuda:
-        args.bf16 &= torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        args.bf16 &= torch.cpu.get_capabilities().get("avx512_bf16", False)
-    args.resolve()
-    return args
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise SystemExit(f"error: {message}")
-
-
-def check_minibatches(args: Args) -> None:
-    size, left_over = divmod(args.num_envs * args.num_steps, args.num_minibatches)
-    require(
-        not left_over,
-        f"--num-minibatches {args.num_minibatches} does not divide "
-        f"--num-envs {args.num_envs} x --num-steps {args.num_steps}",
-    )
-    require(size > 1, f"--num-minibatches {args.num_minibatches} leaves one sample in each")
-
-
-# -------------------------------------- Environments --------------------------------------
-
-EnvFactory = Callable[..., Any]  # (seeds, render_mode=None) -> one environment per seed
-STREAMS = ["torch", "train", "eval", "video"]
-
-
-def draw_seeds(seed: int, stream: str, step: int, count: int) -> list[int]:
-    """Unrelated int32 seeds for each run, purpose and resume. `seed + i` would overlap."""
-    sequence = np.random.SeedSequence([seed, STREAMS.index(stream), step])
-    return (sequence.generate_state(count) >> 1).tolist()
-
-
-def continuous_id(env_id: str) -> str:
-    """The registered spelling of an id."""
-    if ":" in env_id or env_id in gym.registry:
-        return env_id
-    known = {name.lower(): name for name in [*gym.registry, *envpool.list_all_envs()]}
-    if env_id.lower() not in known:
-        near = [known[name] for name in difflib.get_close_matches(env_id.lower(), known, n=5)]
-        require(False, f"unknown --env-id {env_id}. Nearest ids: {', '.join(near) or 'none'}")
-    return known[env_id.lower()]
-
-
-def make_continuous_envs(args: Args, seeds: list[int], render_mode: str | None = None) -> Any:
-    envs: Any
-    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
-    try:
-        if args.env_id in envpool.list_all_envs():
-            options |= {"env_seed": seeds, "num_threads": min(args.num_threads, len(seeds))}
-            envs = envpool.make_gymnasium(args.env_id, num_envs=len(seeds), **options)
-        else:
-            if os.getcwd() not in sys.path:  # where my_module is likely to be
-                sys.path.append(os.getcwd())
-            envs = gym.make_vec(args.env_id, len(seeds), "sync", **options)
-            envs.reset(seed=seeds)
-    except (gym.error.Error, ImportError) as error:
-        raise SystemExit(f"error: cannot make {args.env_id}: {error}") from error
-    spaces = {"actions": envs.single_action_space, "observations": envs.single_observation_space}
-    for role, space in spaces.items():
-        require(
-            isinstance(space, gym.spaces.Box) and len(space.shape) == 1,
-            f"{args.env_id} has {type(space).__name__} {role} of shape {space.shape}. "
-            "This script needs flat continuous vectors, not discrete values, images or dicts",
-        )
-    return envs
+def make_continuous_envs(args: Args, seeds: list[int], **options: Any) -> Envs:
+    envs = make_vector_env(args, seeds, wrappers=[], **options)
+    return Envs(envs, seeds, args.scale_actions)
 
 
 GAMES = (
@@ -338,8 +179,10 @@ def split_procgen_id(env_id: str) -> tuple[str, str | None]:
 def resolve_procgen(args: Args) -> None:
     """Settle the id's spelling and the mode."""
     game, id_mode = split_procgen_id(args.env_id)
-    near = difflib.get_close_matches(game, GAMES) or GAMES
-    require(game in GAMES, f"unknown Procgen game {args.env_id}. Try: {', '.join(near)}")
+    if game not in GAMES:
+        near = ", ".join(difflib.get_close_matches(game, GAMES) or GAMES)
+        others = "eapo_continuous.py and eapo_discrete.py take other tasks"
+        raise RunError(f"unknown Procgen game {args.env_id}. Try: {near}. {others}")
     mode = (args.distribution_mode or id_mode or "easy").lower()
     require(id_mode in (None, mode), f"{args.env_id} contradicts --distribution-mode {mode}")
     args.env_id, args.distribution_mode = f"{game.title()}{mode.title()}-v0", mode
@@ -347,91 +190,20 @@ def resolve_procgen(args: Args) -> None:
     require(args.num_levels < LEVELS, f"--num-levels must be below {LEVELS}")
 
 
-def make_procgen_envs(
-    args: Args, seeds: list[int], render_mode: str | None = None, unseen: bool = False
-) -> Any:
+def make_procgen_envs(args: Args, seeds: list[int], unseen: bool = False, **options: Any) -> Envs:
     """The training levels are those below --num-levels, and the unseen ones are all the rest."""
+    if args.distribution_mode != "exploration":  # that mode is one fixed level
+        options["start_level"] = args.num_levels if unseen else 0
+        options["num_levels"] = LEVELS - args.num_levels if unseen else args.num_levels
     try:
-        return envpool.make_gymnasium(
-            args.env_id,
-            num_envs=len(seeds),
-            env_seed=seeds,
-            num_threads=min(args.num_threads, len(seeds)),
-            start_level=args.num_levels if unseen else 0,
-            num_levels=LEVELS - args.num_levels if unseen else args.num_levels,
-            channel_first=False,
-            render_mode=render_mode,
-        )
+        envs = make_vector_env(args, seeds, channel_first=False, **options)
     except ImportError as error:
-        raise SystemExit("error: Procgen needs Qt 5: sudo apt-get install libqt5gui5") from error
+        raise RunError("Procgen needs Qt 5: sudo apt-get install libqt5gui5") from error
+    return Envs(envs, seeds, scale=False, frames=True)
 
 
-def procgen_suites(args: Args) -> dict[str, EnvFactory]:
-    make_envs = partial(make_procgen_envs, args)
-    return {"eval": partial(make_envs, unseen=True), "eval_train": make_envs}
-
-
-def clip_actions(actions: np.ndarray, space: gym.Space) -> np.ndarray:
-    """What the environment gets. The loss keeps the unclipped action."""
-    if isinstance(space, gym.spaces.Box):
-        return actions.astype(space.dtype).clip(space.low, space.high)
-    return actions
-
-
-class Episodes:
-    """Steps one pool of environments and keeps the score of each episode.
-
-    An episode's last step returns its final observation. The step after it is a filler: it
-    ignores the action, pays nothing and returns the next episode's first observation.
-    """
-
-    def __init__(self, envs: Any) -> None:
-        self.envs, self.space = envs, envs.single_action_space
-        self.obs = envs.reset()[0]
-        self.ended = np.zeros(len(self.obs), bool)  # the next step of these is a filler
-        self.steps: list[tuple[np.ndarray, ...]] = []  # what `receive` returned, until scored
-        self.carried = np.zeros((len(self.obs), 2))  # the return and length of open episodes
-        self.seconds = 0.0
-
-    def send(self, actions: np.ndarray) -> None:
-        """Start a step. envpool runs it in the background; gymnasium waits for `receive`."""
-        actions, start = clip_actions(actions, self.space), time.perf_counter()
-        if hasattr(self.envs, "send"):
-            self.envs.send(actions)
-            self.finish_step = self.envs.recv
-        else:
-            self.finish_step = partial(self.envs.step, actions)
-        self.seconds += time.perf_counter() - start
-
-    def receive(self) -> tuple[np.ndarray, ...]:
-        """Finish the step: its reward, terminated, truncated and real (not a filler), each [N]."""
-        start = time.perf_counter()
-        self.obs, reward, terminated, truncated, _ = self.finish_step()
-        self.seconds += time.perf_counter() - start
-        real, self.ended = ~self.ended, terminated | truncated
-        self.steps.append((reward, terminated, truncated, real))
-        return self.steps[-1]
-
-    def score(self) -> list[np.ndarray]:
-        """The return and length of each episode that has ended since the last call."""
-        rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
-        if not np.isfinite(rewards).all():
-            raise FloatingPointError("the environment returned a non-finite reward")
-        totals, scores = np.stack([rewards, real], axis=-1).cumsum(0, dtype=float), []
-        for t, i in np.argwhere(terminated | truncated):
-            scores.append(self.carried[i] + totals[t, i])
-            self.carried[i] = -totals[t, i]
-        self.carried += totals[-1]
-        self.steps, self.seconds = [], 0.0
-        return scores
-
-
-def episode_metrics(*pools: Episodes) -> dict[str, float]:
-    """Covers the time since the last call."""
-    metrics = {"time/simulator": sum(pool.seconds for pool in pools)}
-    if scores := [score for pool in pools for score in pool.score()]:
-        metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(scores, 0)
-    return metrics | {"charts/episodes": len(scores)}
+def procgen_suites() -> dict[str, Callable]:
+    return {"eval": partial(make_procgen_envs, unseen=True), "eval_train": make_procgen_envs}
 
 
 # ---------------------------------------- Networks ----------------------------------------
@@ -445,12 +217,9 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
 
 
 def mlp(inputs: int, width: int) -> nn.Sequential:
-    return nn.Sequential(
-        orthogonal(nn.Linear(inputs, width), math.sqrt(2)),
-        nn.ReLU(inplace=True),
-        orthogonal(nn.Linear(width, width), math.sqrt(2)),
-        nn.ReLU(inplace=True),
-    )
+    first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
+    second = orthogonal(nn.Linear(width, width), math.sqrt(2))
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
 
 class PopArt(nn.Module):
@@ -459,15 +228,13 @@ class PopArt(nn.Module):
     def __init__(self, inputs: int, outputs: int, beta: float) -> None:
         super().__init__()
         self.beta = beta
-        # Zero, because `update` would keep random first predictions, and their errors.
-        self.linear = orthogonal(nn.Linear(inputs, outputs), 0.0)
+        self.linear = orthogonal(nn.Linear(inputs, outputs), 0.0)  # `update` would keep any noise
         self.mean = nn.Buffer(torch.zeros(outputs))
         self.var = nn.Buffer(torch.zeros(outputs))
         self.std = nn.Buffer(torch.ones(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Predictions [B, K] in the targets' own units."""
-        return self.linear(features) * self.std + self.mean
+        return self.linear(features) * self.std + self.mean  # [B, K], in the targets' own units
 
     @torch.no_grad()
     def update(self, targets: Tensor) -> None:
@@ -484,7 +251,7 @@ class PopArt(nn.Module):
 
 
 class ObservationNorm(nn.Module):
-    """Standardises by the mean and variance of all observations so far, and clips to +-10."""
+    """Standardises by all observations so far and clips. An input that never varied becomes 0."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -493,12 +260,13 @@ class ObservationNorm(nn.Module):
         self.var = nn.Buffer(torch.ones(size))
 
     def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+        return ((obs - self.mean) * (self.var + 1e-8).rsqrt() * self.var.sign()).clamp(-10, 10)
 
     def update(self, obs: Tensor) -> None:
         self.count.add_(len(obs))
         weight, shift = len(obs) / self.count, obs.mean(0) - self.mean
         self.var.lerp_(obs.var(0, correction=0) + (1 - weight) * shift**2, weight)
+        self.var.mul_(self.var > 1e-13 * self.mean**2)  # less than that is rounding
         self.mean.add_(weight * shift)
 
 
@@ -509,8 +277,7 @@ class Squash(nn.Module):
         super().__init__()
         low, high = torch.tensor(np.stack([space.low, space.high]), dtype=torch.float32)
         require((high - low).log().isfinite().all(), f"tanh needs finite bounds, not {space}")
-        self.centre = nn.Buffer((high + low) / 2)
-        self.radius = nn.Buffer((high - low) / 2)
+        self.centre, self.radius = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.centre + self.radius * x.tanh()
@@ -523,16 +290,16 @@ class Squash(nn.Module):
 class GaussianAgent(nn.Module):
     """A Gaussian policy with a state-dependent sigma, and a separate critic with K outputs."""
 
-    def __init__(self, envs: Any, args: Args, num_critics: int) -> None:
+    def __init__(self, task: Task, args: Args) -> None:
         super().__init__()
-        (obs_size,), space = envs.single_observation_space.shape, envs.single_action_space
-        self.bf16 = args.bf16
+        (obs_size,), space = task.obs_shape, task.action_space
         self.obs_norm = ObservationNorm(obs_size)
         self.actor = mlp(obs_size, args.actor_width)
         self.actor_head = orthogonal(nn.Linear(args.actor_width, 2 * space.shape[0]), 0.01)
         self.critic = mlp(obs_size, args.critic_width)
-        self.critic_head = PopArt(args.critic_width, num_critics, args.popart_beta)
+        self.critic_head = PopArt(args.critic_width, CRITIC_OUTPUTS, args.popart_beta)
         self.squash = Squash(space) if args.squash else None
+        self.low_precision = args.job.autocast
 
         mean_bias, sigma_bias = self.actor_head.bias.data.chunk(2)
         sigma_bias.fill_(math.log(math.expm1(math.exp(-1))))  # sigma starts at 1/e
@@ -540,37 +307,38 @@ class GaussianAgent(nn.Module):
             mean_bias.copy_(torch.as_tensor(np.clip(0, space.low, space.high)))
 
     def features(self, obs: Tensor) -> Tensor:
-        """What the policy and the critic share."""
-        return self.obs_norm(obs)
+        return self.obs_norm(obs)  # what the policy and the critic share
 
     def policy(self, features: Tensor) -> torch.distributions.Normal:
         mean, sigma = self.actor_head(self.actor(features)).chunk(2, dim=-1)  # [B, A] each
         return torch.distributions.Normal(mean, F.softplus(sigma) + 1e-5, validate_args=False)
 
     def values(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+        with self.low_precision():  # not for the policy: a small sigma would magnify the rounding
             hidden = self.critic(features)
         return self.critic_head(hidden.float())  # [B, K]
 
-    def log_prob(self, policy: torch.distributions.Normal, action: Tensor) -> Tensor:
-        log_prob = policy.log_prob(action).sum(-1)
-        return log_prob - self.squash.log_slope(action) if self.squash else log_prob
+    def log_prob(self, policy: torch.distributions.Normal, actions: Tensor) -> Tensor:
+        log_probs = policy.log_prob(actions).sum(-1)
+        return log_probs - self.squash.log_slope(actions) if self.squash else log_probs
 
-    def act(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """The action for the environment, log pi [B], the unsquashed sample, the features."""
+    def act(self, obs: Tensor, deterministic: bool = False) -> dict[str, Tensor]:
+        """The environment gets `env_actions`, and the rollout stores every other entry."""
         policy = self.policy(features := self.features(obs))
-        action = policy.rsample()  # sample() waits for the GPU, which a CUDA graph cannot do
-        env_action = self.squash(action) if self.squash else action
-        return env_action, self.log_prob(policy, action), action, features
+        actions = policy.loc if deterministic else policy.rsample()  # sample() stalls the GPU
+        step = {"features": features, "actions": actions}
+        step["log_probs"] = self.log_prob(policy, actions)
+        return step | {"env_actions": self.squash(actions) if self.squash else actions}
 
-    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
+    def forward(self, obs: Tensor, actions: Tensor) -> dict[str, Any]:
+        """The policy, log pi(actions | obs) [B], the entropy [B] and the values [B, K]."""
         policy = self.policy(features := self.features(obs))
         entropy = policy.entropy().sum(-1)
         if self.squash:  # no closed form: estimate it at the action, reparameterised
-            noise = ((action - policy.loc) / policy.scale).detach()
+            noise = ((actions - policy.loc) / policy.scale).detach()
             entropy = entropy + self.squash.log_slope(policy.loc + policy.scale * noise)
-        return self.log_prob(policy, action), entropy, self.values(features)
+        log_probs, values = self.log_prob(policy, actions), self.values(features)
+        return {"policy": policy, "log_probs": log_probs, "entropy": entropy, "values": values}
 
 
 def folded_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -624,10 +392,10 @@ class ResidualBlock(nn.Module):
 class ImpalaAgent(nn.Module):
     """A categorical policy and a critic with K outputs, on one IMPALA CNN."""
 
-    def __init__(self, envs: Any, args: Args, num_critics: int) -> None:
+    def __init__(self, task: Task, args: Args) -> None:
         super().__init__()
-        height, width, channels = envs.single_observation_space.shape
-        self.bf16, self.average_pool = args.bf16, args.average_pool
+        height, width, channels = task.obs_shape
+        self.low_precision, self.average_pool = args.job.autocast, args.average_pool
         self.cnn = nn.Sequential()
         for stack_width in 16, 32, 32:
             inputs, channels = channels, stack_width * args.width_multiplier
@@ -637,12 +405,12 @@ class ImpalaAgent(nn.Module):
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         cells = 1 if args.average_pool else math.ceil(height / 8) * math.ceil(width / 8)
         self.hidden = with_filter_norm(nn.Linear(cells * channels, 256), 1.4)
-        self.actor_head = orthogonal(nn.Linear(256, int(envs.single_action_space.n)), 0.01)
-        self.critic_head = PopArt(256, num_critics, args.popart_beta)
+        self.actor_head = orthogonal(nn.Linear(256, int(task.action_space.n)), 0.01)
+        self.critic_head = PopArt(256, CRITIC_OUTPUTS, args.popart_beta)
 
     def features(self, obs: Tensor) -> Tensor:
         """From uint8 frames [B, H, W, 3] to float32 features [B, 256]."""
-        with torch.autocast(obs.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+        with self.low_precision():
             x = self.cnn(obs.permute(0, 3, 1, 2) / 255).relu().permute(0, 2, 3, 1)  # [B, h, w, C]
             x = self.hidden(x.mean((1, 2)) if self.average_pool else x.flatten(1))
         return x.float().relu()
@@ -654,74 +422,56 @@ class ImpalaAgent(nn.Module):
     def values(self, features: Tensor) -> Tensor:
         return self.critic_head(features)  # [B, K]
 
-    def log_prob(self, log_pi: Tensor, action: Tensor) -> Tensor:
+    def log_prob(self, log_pi: Tensor, actions: Tensor) -> Tensor:
         """A masked sum, because the deterministic gradient of gather() is slow on CUDA."""
-        taken = action[:, None] == torch.arange(log_pi.shape[-1], device=action.device)
+        taken = actions[:, None] == torch.arange(log_pi.shape[-1], device=actions.device)
         return (log_pi * taken).sum(-1)
 
-    def act(self, obs: Tensor) -> tuple[Tensor, ...]:
-        """The action for the environment, log pi [B], the action to store, the features."""
+    def act(self, obs: Tensor, deterministic: bool = False) -> dict[str, Tensor]:
+        """The environment gets `env_actions`, and the rollout stores every other entry."""
         log_pi = self.policy(features := self.features(obs))
-        gumbel = -(-torch.rand_like(log_pi).log()).log()
-        action = (log_pi + gumbel).argmax(-1)  # an exact sample from pi
-        return action, self.log_prob(log_pi, action), action, features
+        gumbel = 0 if deterministic else -(-torch.rand_like(log_pi).log()).log()
+        actions = (log_pi + gumbel).argmax(-1)  # with the noise, an exact sample from pi
+        step = {"features": features, "actions": actions}
+        return step | {"log_probs": self.log_prob(log_pi, actions), "env_actions": actions}
 
-    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """log pi(action | obs) [B], the policy's entropy [B], values [B, K]."""
+    def forward(self, obs: Tensor, actions: Tensor) -> dict[str, Any]:
+        """The policy, log pi(actions | obs) [B], the entropy [B] and the values [B, K]."""
         log_pi = self.policy(features := self.features(obs))
         entropy = -(log_pi.exp() * log_pi).sum(-1)
-        return self.log_prob(log_pi, action), entropy, self.values(features)
+        log_probs, values = self.log_prob(log_pi, actions), self.values(features)
+        return {"policy": log_pi, "log_probs": log_probs, "entropy": entropy, "values": values}
 
 
-Agent = GaussianAgent | ImpalaAgent
-
-# --------------------------------------- Advantages ---------------------------------------
+# ---------------------------------- Advantages and loss -----------------------------------
 
 
-class Rollout(NamedTuple):
-    """What the advantages are computed from, on the host."""
+class Batch(SimpleNamespace):
+    """Named tensors: [T, N, ...] in a rollout, [B, ...] in a minibatch.
 
-    rewards: np.ndarray  # [T, N]
-    terminated: np.ndarray  # [T, N]
-    truncated: np.ndarray  # [T, N]
-    log_probs: np.ndarray  # [T, N]
-    values: np.ndarray  # [T + 1, N, K]
-
-
-def gae(rollout: Rollout, rewards: np.ndarray, gamma: list[float], lam: list[float]) -> np.ndarray:
-    """Generalised advantage estimation (Eq. 15) on K reward streams at once, [T, N, K].
-
-    After an episode's last step, values[t + 1] is that of its final observation. A time-out
-    bootstraps from it and a termination does not; both cut the trace.
+    It holds obs, actions, log_probs, values, next_values, rewards, terminated, truncated, real,
+    advantages and targets. `real` is False on filler steps, which only reset an environment.
     """
-    alive = ~rollout.terminated[..., None]
-    decay = np.multiply(gamma, lam) * (alive & ~rollout.truncated[..., None])
-    advantages = rewards + np.array(gamma) * alive * rollout.values[1:] - rollout.values[:-1]
+
+
+def gae(rollout: Batch, rewards: Tensor, output: int, gamma: float, lam: float) -> Tensor:
+    """Eq. 15 against one critic output, [T, N]. A time-out bootstraps, and both ends cut."""
+    values, next_values = rollout.values[..., output], rollout.next_values[..., output]
+    alive = (~rollout.terminated).double()
+    deltas = rewards + gamma * alive * next_values - values
+    decay = (gamma * lam * alive * ~rollout.truncated).cpu().numpy()
+    advantages = deltas.cpu().numpy()  # many small steps are faster in numpy
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
-    return advantages
+    return torch.from_numpy(advantages).to(rewards.device)
 
 
-def ppo_advantages(rollout: Rollout, args: Args) -> tuple[np.ndarray, np.ndarray]:
+def ppo_advantages(rollout: Batch, args: Args) -> dict[str, Tensor]:
     """The advantage [T, N] and the critic's targets [T, N, 1], for the reward r - tau * log pi."""
     rewards = rollout.rewards - args.tau * rollout.log_probs
-    advantages = gae(rollout, rewards[..., None], [args.gamma], [args.gae_lambda])
-    return advantages[..., 0], advantages + rollout.values[:-1]
-
-
-# ------------------------------------------ Loss ------------------------------------------
-
-
-class Batch(NamedTuple):
-    """What the loss reads, on the device: [T, N, ...] as stored, [B, ...] in a minibatch."""
-
-    obs: Tensor
-    actions: Tensor
-    log_probs: Tensor
-    values: Tensor  # [..., K], as predicted during the rollout
-    targets: Tensor  # [..., K]
-    advantages: Tensor
-    real: Tensor  # False on filler steps
+    advantages = gae(rollout, rewards, 0, args.gamma, args.gae_lambda)
+    targets = rollout.values + advantages[..., None]
+    return {"advantages": advantages.float(), "targets": targets.float()}
 
 
 def real_mean(x: Tensor, real: Tensor) -> Tensor:
@@ -746,77 +496,50 @@ def clipped_surrogate(log_probs: Tensor, batch: Batch, args: Args) -> dict[str, 
     }
 
 
-def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(agent: Any, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss to minimise, and the terms to log."""
-    log_probs, entropy, values = agent(batch.obs, batch.actions)
-    errors = ((values - batch.targets) / agent.critic_head.std).square()  # [B, 1], normalised
-    terms = clipped_surrogate(log_probs, batch, args)
+    new = agent(batch.obs, batch.actions)
+    errors = ((new["values"] - batch.targets) / agent.critic_head.std).square()  # [B, 1]
+    terms = clipped_surrogate(new["log_probs"], batch, args)
     terms["value_loss"] = real_mean(errors[:, 0], batch.real)
-    terms["entropy"] = real_mean(entropy, batch.real)
+    terms["entropy"] = real_mean(new["entropy"], batch.real)
     bonus = args.ent_coef * terms["entropy"]
     return terms["policy_loss"] + args.vf_coef * terms["value_loss"] - bonus, terms
 
 
-# ----------------------------------- Rollout and update -----------------------------------
+# ---------------------------------------- Training ----------------------------------------
 
 
 @torch.no_grad()
-def allocate_batch(agent: Agent, envs: Any, args: Args) -> Batch:
-    """Storage that is filled in place, so that a CUDA graph always finds it."""
-    obs = as_tensor(envs.reset()[0]).to(get_device(args))
-    _, log_prob, action, features = agent.act(obs)
-    values = agent.values(features)
-    examples = [obs, action, log_prob, values, values, log_prob, log_prob.bool()]
-    return Batch(*allocate(examples, (args.num_steps, args.num_envs), "--num-steps x --num-envs"))
-
-
-def start_pools(family: Callable, step: int, args: Args) -> list[Episodes]:
-    """The training environments. With a GPU, many envpool environments run faster as two pools."""
-    seeds = draw_seeds(args.seed, "train", step, args.num_envs)
-    half, odd = divmod(args.num_envs, 2)
-    if not args.cuda or odd or half < 16 or args.env_id not in envpool.list_all_envs():
-        return [Episodes(family(args, seeds))]
-    args = dataclasses.replace(args, num_threads=math.ceil(args.num_threads / 2))
-    return [Episodes(family(args, seeds[:half])), Episodes(family(args, seeds[half:]))]
-
-
-@torch.no_grad()
-def collect_rollout(pools: list[Episodes], agent: Agent, act: Callable, batch: Batch) -> Rollout:
-    """Play T steps into `batch`. While one pool simulates, the policy acts for the other."""
-    seen, steps, threads = [], [], torch.get_num_threads()
+def collect_rollout(pools: list[Envs], agent: Any, act: Callable, args: Args) -> dict[str, Tensor]:
+    """Play T steps. On a GPU there are two pools: one simulates while the other's policy acts."""
+    steps, outcomes, threads = [], [], torch.get_num_threads()
     torch.set_num_threads(1)  # more would take the simulator's cores
-    for t, (i, pool) in itertools.product(range(len(batch.obs)), enumerate(pools)):
-        if t > 0:
-            steps.append(pool.receive())
-        obs, env_action, log_prob, action, features = act(as_tensor(pool.obs))
-        rows = slice(i * len(obs), (i + 1) * len(obs))
-        slots = [batch.obs[t, rows], batch.actions[t, rows], batch.log_probs[t, rows]]
-        torch._foreach_copy_(slots, [obs, action, log_prob])
-        seen.append(features.clone())
-        pool.send(env_action.cpu().numpy())
-    steps += [pool.receive() for pool in pools]
+    for t in range(args.num_steps):
+        for pool in pools:
+            if t > 0:
+                outcomes.append(pool.receive())
+            step = act(pool.obs)
+            pool.send(step["env_actions"])
+            steps.append({name: x.clone() for name, x in step.items() if name != "env_actions"})
+    outcomes += [pool.receive() for pool in pools]
     torch.set_num_threads(threads)
-    last_obs = as_tensor(np.concatenate([pool.obs for pool in pools])).to(batch.obs.device)
-    features = torch.cat([*seen, agent.features(last_obs)])
+    rollout = stack_steps(steps, args.num_steps) | stack_steps(outcomes, args.num_steps)
+    last_obs = torch.cat([pool.obs for pool in pools]).to(args.job.device)
+    features = torch.cat([rollout.pop("features").flatten(0, 1), agent.features(last_obs)])
     values = torch.cat([agent.values(x) for x in features.split(4096)])
-    values = values.unflatten(0, (-1, len(last_obs)))  # [T + 1, N, K]
-
-    fields = zip(*steps, strict=True)
-    rewards, terminated, truncated, real = (np.reshape(x, batch.real.shape) for x in fields)
-    batch.values.copy_(values[:-1])
-    batch.real.copy_(torch.from_numpy(real))
-    log_probs = batch.log_probs.cpu().numpy()
-    return Rollout(rewards, terminated, truncated, log_probs, values.cpu().numpy())
+    values = values.unflatten(0, (-1, args.num_envs))  # [T + 1, N, K]
+    return rollout | {"values": values[:-1], "next_values": values[1:]}
 
 
 def make_gradient_step(
-    loss_fn: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args
+    loss_fn: Callable, agent: Any, optimizer: torch.optim.Optimizer, rollout: Batch, args: Args
 ) -> Callable[[Tensor], dict[str, Tensor]]:
     """One Adam step on the samples at the given indices."""
 
     def minibatch_loss(indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        minibatch = Batch(*(x.flatten(0, 1).index_select(0, indices) for x in batch))
-        loss, terms = loss_fn(agent, minibatch, args)
+        batch = {k: x.flatten(0, 1).index_select(0, indices) for k, x in vars(rollout).items()}
+        loss, terms = loss_fn(agent, Batch(**batch), args)
         return loss, {name: term.detach() for name, term in terms.items()}
 
     fast_loss = compiled(minibatch_loss, args)
@@ -836,201 +559,453 @@ def update(gradient_step: Callable, args: Args) -> dict[str, float]:
     """Run the epochs of shuffled minibatches. Returns the mean of each logged term."""
     history = []
     for _ in range(args.update_epochs):
-        order = torch.randperm(args.num_envs * args.num_steps, device=get_device(args))
+        order = torch.randperm(args.num_envs * args.num_steps, device=args.job.device)
         for indices in order.chunk(args.num_minibatches):
             terms = gradient_step(indices)
             history.append(torch.stack(list(terms.values())))
-        if args.target_kl is not None:
-            epoch = mean_losses(terms, history[-args.num_minibatches :])
-            if epoch["losses/approx_kl"] > args.target_kl:
-                break
+        epoch = history[-args.num_minibatches :]
+        if args.target_kl and mean_losses(terms, epoch)["losses/approx_kl"] > args.target_kl:
+            break
     return mean_losses(terms, history)
 
 
-def mean_losses(terms: dict[str, Tensor], history: list[Tensor]) -> dict[str, float]:
-    means = torch.stack(history).mean(0).tolist()
-    return {f"losses/{name}": mean for name, mean in zip(terms, means, strict=True)}
-
-
-def critic_metrics(batch: Batch, popart: PopArt) -> dict[str, float]:
-    """For each critic output: its fit, its PopArt statistics and the size of its advantage."""
-    metrics: dict[str, Tensor] = {}
-    targets, values = batch.targets[batch.real], batch.values[batch.real]
-    for k, prefix in enumerate(["", "entropy_"][: len(popart.std)]):
-        metrics[f"popart/{prefix}mean"] = popart.mean[k]
-        metrics[f"popart/{prefix}std"] = popart.std[k]
-        if len(targets) > 1:
-            spread = (targets - values)[:, k].std()
-            metrics[f"charts/{prefix}advantage_std"] = spread
-            if (variance := targets[:, k].var()) > 0:
-                metrics[f"losses/{prefix}explained_variance"] = 1 - spread**2 / variance
-    return {name: value.item() for name, value in metrics.items()}
-
-
-def scheduled(args: Args, step: int) -> Args:
-    """The flags with the temperature and the discount that are due at this step."""
+def scheduled(args: Args, step: int) -> dict[str, float]:
+    """The flags that change during a run, at this step."""
     progress = step / args.total_timesteps
-    tau = args.tau * (1 - progress) if args.anneal_tau else args.tau
-    gamma = args.gamma + (1 - args.gamma) * (1 - args.horizon_growth ** -(progress**2))
-    return dataclasses.replace(args, tau=tau, gamma=gamma)
-
-
-def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, args: Args) -> float:
-    rate = args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
-    optimizer.param_groups[0]["lr"].fill_(rate)
-    return rate
-
-
-# --------------------------------------- Evaluation ---------------------------------------
-
-
-def play_episodes(act: Callable, envs: Any, args: Args, poll: Callable) -> dict[str, float]:
-    """Score exactly one episode in each environment, so that short ones are not favoured."""
-    obs, space = envs.reset()[0].copy(), envs.single_action_space
-    everyone, playing = np.arange(len(obs)), np.ones(len(obs), bool)
-    actions = np.zeros((len(obs), *space.shape), space.dtype)
-    log_probs, returns, lengths, entropies = np.zeros((4, len(obs)))
-    pooled = hasattr(envs, "send")  # envpool, which can step a subset
-    for _ in range(args.eval_max_steps):
-        poll()
-        live = everyone[playing] if pooled else everyone
-        rows = everyone if args.cudagraphs else live  # a graph has one batch size
-        _, action, log_prob, *_ = act(as_tensor(obs[rows]))
-        actions[rows], log_probs[rows] = action.cpu().numpy(), log_prob.cpu().numpy()
-        step = partial(envs.step, env_id=live) if pooled else envs.step
-        obs[live], reward, terminated, truncated, _ = step(clip_actions(actions[live], space))
-        returns[live] += reward * playing[live]
-        lengths += playing
-        entropies -= log_probs * playing
-        playing[live] &= ~(terminated | truncated)
-        if not playing.any():
-            break
-    else:
-        tqdm.write(f"--eval-max-steps cut {playing.sum()} episodes short", file=sys.stderr)
     return {
-        "episodic_return": returns.mean(),
-        "episodic_length": lengths.mean(),
-        "trajectory_entropy": entropies.mean(),
+        "learning_rate": args.learning_rate * (1 - progress if args.anneal_lr else 1),
+        "tau": args.tau * (1 - progress if args.anneal_tau else 1),
+        "gamma": args.gamma + (1 - args.gamma) * (1 - args.horizon_growth ** -(progress**2)),
     }
 
 
-def check_renderer(make_envs: EnvFactory) -> None:
-    """Fail before training rather than after it."""
+def main(argv: list[str] | None = None) -> dict[str, float]:
+    """Train, or score a saved run. Returns the final scores."""
+    args = parse_args(argv)
+    set_up_torch(args)
+    make_envs: Callable = make_procgen_envs if args.procgen else make_continuous_envs
+    task = probe_task(make_envs, args, "Discrete" if args.procgen else "Box")
+    agent: Any = (ImpalaAgent if args.procgen else GaussianAgent)(task, args).to(args.job.device)
+    suites = procgen_suites() if args.procgen else {"eval": make_envs}
+    evaluator = Evaluator(agent, task, args, **suites)
+    if args.job.evaluate:
+        return evaluate_saved_run(evaluator, args)
+
+    check_rollout_size(task, args)
+    rollout, now = Batch(), copy.copy(args)  # `store` refills both, where CUDA graphs read them
+    optimizer = make_adam(agent.parameters(), args.learning_rate, 1e-5, args)
+    act = make_actor(compiled(agent.act, args), args)
+    gradient_step = make_gradient_step(ppo_loss, agent, optimizer, rollout, now)
+
+    with open_run(args, evaluator, agent=agent, optimizer=optimizer) as run:
+        pools = run.start_envs(make_envs)
+        while run.keep_training():
+            start = time.perf_counter()
+            store(rollout, collect_rollout(pools, agent, act, args), args)
+            metrics = episode_metrics(pools) | {"time/rollout": time.perf_counter() - start}
+
+            store(now, due := scheduled(args, run.step), args)
+            store(rollout, ppo_advantages(rollout, now), args)
+            agent.critic_head.update(rollout.targets[rollout.real])
+            set_learning_rate(optimizer, now.learning_rate)
+            metrics |= update(gradient_step, now) | critic_metrics(rollout, agent.critic_head)
+            if not args.procgen:  # last, so that the data is on-policy
+                agent.obs_norm.update(rollout.obs.flatten(0, 1))
+            metrics |= {f"charts/{name}": value for name, value in due.items()}
+            run.log(metrics, steps=args.num_envs * args.num_steps)
+    return run.final_scores()
+
+
+# ================== The method ends here. What follows only keeps a run. ==================
+# It is the same text in every script, and an edit to it does not count as a new method.
+
+import contextlib
+import ctypes
+import difflib
+import errno
+import fcntl
+import hashlib
+import importlib.metadata
+import itertools
+import json
+import multiprocessing
+import pickle
+import random
+import re
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Annotated
+from unittest import mock
+
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo renders only if this precedes envpool
+
+import envpool
+import gymnasium as gym
+import tyro
+from gymnasium import spaces
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+
+class RunError(Exception):
+    """Why a run cannot start or go on. The command line shows it in one line."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def flag(kind: type, allowed: str, accepts: Callable) -> Any:
+    """A flag type that reads 1e7 and 10,000,000, but not 64,64. `parse_args` raises refusals."""
+
+    def parse(words: list[str]) -> Any:
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            grouped = kind is int and re.fullmatch(r"\d{1,3}(,\d{3})+", words[0])
+            text = words[0].replace(",", "") if grouped else words[0]
+            value = json.loads(text) if kind is dict else float(text)
+            if kind(value) == value != math.inf and accepts(value):
+                return kind(value)
+        return RunError(f"{words[0]} is not {allowed}")
+
+    spec = tyro.constructors.PrimitiveConstructorSpec
+    return spec(1, kind.__name__.upper(), parse, lambda x: x is not None, lambda x: [str(x)])
+
+
+Whole = Annotated[int, flag(int, "a whole number from 0 to 1e19", lambda x: 0 <= x <= 1e19)]
+Count = Annotated[int, flag(int, "a whole number above 0", lambda x: x > 0)]
+Size = Annotated[int, flag(int, "a whole number from 1 to 32,768", lambda x: 0 < x <= 2**15)]
+Positive = Annotated[float, flag(float, "above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, flag(float, "0 or more", lambda x: x >= 0)]
+Fraction = Annotated[float, flag(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Growth = Annotated[float, flag(float, "1 or more", lambda x: x >= 1)]
+Json = Annotated[dict, flag(dict, 'a JSON object, such as {"g": 9.81}', lambda x: True)]
+
+
+@dataclasses.dataclass
+class Job:
+    run_dir: str | None = None  # the run's folder, resumed if it exists; by default under runs/
+    evaluate: bool = False  # score the folder or kept checkpoint at --run-dir, and do not train
+    deterministic: bool = False  # with --evaluate, take the most likely action
+    num_evals: Whole = 10  # evenly spaced evaluations, the last at the end
+    eval_episodes: Size = 100  # episodes in each evaluation
+    eval_max_steps: Count = 10_000  # an evaluation episode that has not ended is cut here
+    capture_video: bool = False  # record one episode of the final policy
+    checkpoint_seconds: NonNegative = 15.0  # time between checkpoints, and between wandb's updates
+    keep_checkpoints: bool = False  # keep the policy of each evaluation in checkpoints/
+    track: bool = False  # log to wandb as well as to the run's folder
+    wandb_project_name: str = "eapo"  # the wandb project
+    wandb_entity: str | None = None  # the wandb team or user
+    async_envs: bool = False  # give each environment of a gymnasium task its own process
+    cuda: bool = True  # use the GPU if there is one
+    compile: bool = True  # on CUDA, run the policy and the loss through torch.compile
+    cudagraphs: bool = True  # on CUDA, replay acting and updating as CUDA graphs
+    bf16: bool = True  # run the critics' hidden layers or the CNN in bfloat16, where it is fast
+    torch_deterministic: bool = True  # use deterministic kernels, so that a seed fixes the weights
+    num_threads: Size | None = None  # CPU threads; by default the cores that this process may use
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.cuda and torch.cuda.is_available() else "cpu"
+
+    @property
+    def graphs(self) -> bool:
+        return self.cudagraphs and self.device == "cuda"
+
+    @property
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.num_threads or cores or 1
+
+    @property
+    def autocast(self) -> partial[torch.autocast]:
+        fast = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        if self.device == "cuda":
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        return partial(torch.autocast, self.device, torch.bfloat16, self.bf16 and fast, False)
+
+
+def get_flags(args: Args) -> dict[str, Any]:
+    """Every flag as it reads back from config.json, where a tuple is a list and a path is text."""
+    flags = dataclasses.asdict(args)
+    return json.loads(json.dumps(flags.pop("job") | flags, default=str))
+
+
+def get_settings(args: Args) -> dict[str, Any]:
+    """The flags that define the experiment."""
+    return {k: x for k, x in get_flags(args).items() if k in vars(args) and k != "total_timesteps"}
+
+
+def make_args(flags: dict[str, Any]) -> Args:
+    """The inverse of `get_flags`. It leaves out the flags that this script does not have."""
+    args = Args()
+    for group in args, args.job:
+        for name in vars(group).keys() & flags.keys():
+            usual, value = getattr(group, name), flags[name]
+            setattr(group, name, type(usual)(value) if isinstance(usual, tuple | Path) else value)
+    return args
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Parse twice: the first pass finds the saved run, task or preset that gives the defaults."""
+    line = "\0".join(["", *(sys.argv[1:] if argv is None else argv), ""])
+    for name in (name for name, value in get_flags(Args()).items() if isinstance(value, bool)):
+        with_value = f"(?i)\0--({name.replace('_', '[-_]')})[=\0](?:(true|1)|false|0)(?=\0)"
+        line = re.sub(with_value, lambda m: f"\0--{'' if m[2] else 'no-'}{m[1]}", line)
+    parse = partial(tyro.cli, Args, args=line.split("\0")[1:-1], config=[tyro.conf.OmitArgPrefixes])
+    typed = parse(description=__doc__)
+    for name, value in (vars(typed) | vars(job := typed.job)).items():
+        require(not isinstance(value, RunError), f"--{name.replace('_', '-')} {value}")
+    require(job.run_dir or not job.evaluate, "--evaluate needs --run-dir")
+    require(job.evaluate or not job.deterministic, "--deterministic needs --evaluate")
+    if job.run_dir and (job.evaluate or Path(job.run_dir, "config.json").exists()):
+        defaults = read_config(job.run_dir)["args"]
+        defaults["capture_video"] &= not job.evaluate
+    else:
+        parent = read_config(typed.init_from)["args"] if typed.init_from else {}
+        defaults = typed.defaults() | {"scale_actions": parent.get("scale_actions", True)}
+    args = parse(default=make_args(defaults))
+    args.resolve()
+    return args
+
+
+# -------------------------------------- Environments --------------------------------------
+
+with mock.patch.dict(gym.registry, clear=True):  # gymnasium's own tasks, without the user's
+    STOCK_TASKS = dict(importlib.reload(gym.envs).registry)
+
+
+def draw_seeds(seed: int, stream: str, step: int, count: int) -> list[int]:
+    """Unrelated int32 seeds for each run, purpose and resume. `seed + i` would overlap."""
+    purpose = ["torch", "train", "eval", "video"].index(stream)
+    return (np.random.SeedSequence([seed, purpose, step]).generate_state(count) >> 1).tolist()
+
+
+def registered_id(env_id: str) -> str:
+    known = {name.lower(): name for name in [*gym.registry, *envpool.list_all_envs()]}
+    if ":" in env_id or env_id in gym.registry:
+        return env_id
+    game = re.sub("(easy|hard|extreme|memory|exploration)-v0", "", env_id.lower())
+    require(f"{game}easy-v0" not in known, f"{env_id} is a Procgen game: use eapo_procgen.py")
+    if env_id.lower() not in known:
+        near = [known[name] for name in difflib.get_close_matches(env_id.lower(), known, n=5)]
+        raise RunError(f"unknown --env-id {env_id}. Nearest ids: {', '.join(near) or 'none'}")
+    return known[env_id.lower()]
+
+
+class OnlySuccess(gym.Wrapper):
+    """Drops the rest of `info`, which a vector environment could fail to merge."""
+
+    def reset(self, **options: Any) -> tuple:
+        return self.env.reset(**options)[0], {}
+
+    def step(self, action: Any) -> tuple:
+        *outcome, info = self.env.step(action)
+        return *outcome, {key: float(info[key]) for key in ("is_success", "success") if key in info}
+
+
+def make_vector_env(args: Args, seeds: list[int], wrappers: Any = (), **options: Any) -> Any:
+    """From envpool, unless the user has registered the id, wraps it or sets gymnasium's options."""
+    env_id, count, options = args.env_id, len(seeds), options | args.env_kwargs
+    pooled = env_id in envpool.list_all_envs() and not wrappers
+    if pooled and env_id in gym.registry:
+        pooled = gym.registry[env_id] == STOCK_TASKS.get(env_id)
+        pooled &= args.env_kwargs.keys() <= set(envpool.make_spec(env_id).config._fields)
+    if pooled:
+        share = math.ceil(args.job.threads * count / args.num_envs)
+        options["num_threads"] = min(share, args.job.threads, count)
+        return envpool.make_gymnasium(env_id, num_envs=count, env_seed=seeds, **options)
+
+    def make_env(seed: int) -> gym.Env:
+        random.seed(seed)  # some tasks draw from the global generators
+        np.random.seed(seed)
+        env = gym.make(env_id, **options)
+        for wrapper in wrappers:
+            env = wrapper(env)
+        return OnlySuccess(env)
+
+    sys.path += {os.getcwd()} - set(sys.path)  # where my_module is likely to be
+    vector = gym.vector.AsyncVectorEnv if args.job.async_envs else gym.vector.SyncVectorEnv
+    return vector([partial(make_env, seed) for seed in seeds])
+
+
+def flatten(space: Any, batch: Any) -> np.ndarray:
+    """gymnasium's flatten on a whole batch. Keys are sorted, so that both back ends agree."""
+    if isinstance(space, spaces.Box):
+        return batch.reshape(len(batch), -1)
+    if isinstance(space, spaces.Discrete):
+        return batch[:, None] == space.start + np.arange(space.n)
+    if isinstance(space, spaces.Dict):
+        return np.hstack([flatten(space[key], batch[key]) for key in sorted(space)])
+    if isinstance(space, spaces.Tuple):
+        return np.hstack([flatten(*pair) for pair in zip(space, batch, strict=True)])
+    return np.array([spaces.flatten(space, item) for item in batch])
+
+
+class Task:
+    """A task's spaces: raw, and as the agent sees them. The task gets centre + radius * action."""
+
+    def __init__(self, envs: Any, scale_actions: bool, frames: bool) -> None:
+        self.raw_obs_space, self.frames = envs.single_observation_space, frames
+        self.raw_action_space = self.action_space = raw = envs.single_action_space
+        self.pooled = hasattr(envs, "send")  # envpool
+        require(self.raw_obs_space.is_np_flattenable, f"cannot flatten {self.raw_obs_space}")
+        size = spaces.flatdim(self.raw_obs_space)
+        self.obs_shape: Any = self.raw_obs_space.shape if frames else (size,)
+        self.centre, self.radius, self.rounds = np.ravel(getattr(raw, "start", 0)), 1, False
+        if isinstance(raw, spaces.Box):
+            bounds = np.stack([raw.low, raw.high]).reshape(2, -1).astype(float)
+            scaled = scale_actions & (abs(bounds) < 1e30).all(0)  # some write infinity as 3e38
+            self.action_space = spaces.Box(*np.where(scaled, [[-1], [1]], bounds), dtype=np.float64)
+            low, high = np.where(scaled, bounds, [[-1], [1]])
+            self.centre, self.radius = (high + low) / 2, (high - low) / 2
+            self.rounds = scale_actions and not np.issubdtype(raw.dtype, np.floating)
+
+
+def finite(x: np.ndarray, what: str) -> np.ndarray:
+    if not math.isfinite(x.sum()):
+        raise FloatingPointError(f"non-finite {what}")
+    return x
+
+
+class Envs:
+    """A vector environment as the agent sees it, and the scores of its episodes.
+
+    An episode's last step returns its final observation. The step after it is a filler: it
+    ignores the action, pays nothing and returns the next episode's first observation.
+    """
+
+    def __init__(self, envs: Any, seeds: list[int], scale: bool, frames: bool = False) -> None:
+        self.envs, self.task, self.close = envs, Task(envs, scale, frames), envs.close
+        self.seconds, self.scores = 0.0, list[tuple]()
+        self.reset(seeds)
+
+    def reset(self, seeds: list[int]) -> None:
+        if not self.task.pooled:  # envpool is seeded once, when it is made
+            self.envs.reset(seed=seeds)
+        self.observe(self.envs.reset()[0])
+        self.ended = np.zeros(len(seeds), bool)  # the next step of these is a filler
+        self.returns, self.lengths = np.zeros((2, len(seeds)))
+
+    def observe(self, obs: Any) -> None:
+        if not self.task.frames:
+            obs = finite(flatten(self.task.raw_obs_space, obs).astype(np.float32), "observation")
+        self.obs = torch.from_numpy(obs)
+
+    def send(self, actions: Tensor, ids: np.ndarray | None = None) -> None:
+        """Start a step. envpool runs it in the background, and can step only the given ids."""
+        task, space = self.task, self.task.raw_action_space
+        raw = task.centre + task.radius * finite(actions.cpu().numpy(), "action")
+        raw = (raw.round() if task.rounds else raw).reshape(-1, *space.shape)
+        raw = raw.clip(space.low, space.high) if isinstance(space, spaces.Box) else raw
+        self.sent, self.ids = raw.astype(space.dtype), slice(None) if ids is None else ids
+        if task.pooled:
+            self.envs.send(self.sent, ids)
+
+    def receive(self) -> dict[str, np.ndarray]:
+        start = time.perf_counter()
+        outcome = self.envs.recv() if self.task.pooled else self.envs.step(self.sent)
+        self.seconds += time.perf_counter() - start
+        obs, rewards, terminated, truncated, self.info = outcome
+        self.observe(obs)
+        real, self.ended[self.ids] = ~self.ended[self.ids], terminated | truncated
+        self.returns[self.ids] += finite(rewards, "reward")
+        self.lengths[self.ids] += real
+        for i in (self.ended & (self.lengths > 0)).nonzero()[0]:
+            self.scores.append((self.returns[i], self.lengths[i]))
+            self.returns[i] = self.lengths[i] = 0
+        return {"rewards": rewards, "terminated": terminated, "truncated": truncated, "real": real}
+
+
+def probe_task(make_envs: Callable, args: Args, *action_kinds: str) -> Task:
     try:
-        envs = make_envs([0], "rgb_array")
-        mujoco = any("mujoco" in base.__module__ for base in type(envs).__mro__)
-        require(
-            not mujoco or hasattr(ctypes.CDLL(None), "eglGetDisplay"),
-            "video needs EGL: sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri",
-        )
-        envs.reset()
-        Image.fromarray(envs.render()[0])
-    except Exception as error:
-        raise SystemExit(f"error: --capture-video cannot render this task: {error}") from error
+        with contextlib.closing(make_envs(args, [0])) as envs:
+            kind = type(envs.task.raw_action_space).__name__
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise RunError(f"cannot make {args.env_id} with {args.env_kwargs}: {error}") from error
+    scripts = {"Box": "eapo_continuous.py", "Discrete": "eapo_discrete.py"}
+    script = scripts.get(kind.replace("MultiD", "D"), "no script")
+    require(kind in action_kinds, f"{args.env_id} has {kind} actions, which {script} takes")
+    return envs.task
 
 
-class Evaluator:
-    """Scores and films the stochastic policy, on environments and random numbers of its own."""
+# ------------------------------ Storage and the fast path ---------------------------------
 
-    def __init__(self, agent: Any, suites: dict[str, EnvFactory], args: Args) -> None:
-        self.agent, self.suites, self.args = agent, suites, args
-        self.act = make_actor(agent.act, args)
-        if args.capture_video:
-            check_renderer(suites["eval"])
-
-    @contextlib.contextmanager
-    def own_randomness(self, stream: str, step: int, count: int) -> Iterator[list[int]]:
-        torch_seed, *env_seeds = draw_seeds(self.args.seed, stream, step, 1 + count)
-        with torch.random.fork_rng(devices=[0] if self.args.cuda else []):
-            torch.manual_seed(torch_seed)
-            yield env_seeds
-
-    def score(self, step: int, poll: Callable = lambda: None) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        with self.own_randomness("eval", step, self.args.eval_episodes) as seeds:
-            for suite, make_envs in self.suites.items():
-                with contextlib.closing(make_envs(seeds)) as envs:
-                    scores = play_episodes(self.act, envs, self.args, poll)
-                metrics |= {f"{suite}/{name}": score for name, score in scores.items()}
-        ctypes.CDLL(None).malloc_trim(0)  # or malloc keeps the closed environments' pages
-        return metrics
-
-    @torch.no_grad()
-    def film(self, folder: Path, step: int, poll: Callable = lambda: None) -> Path:
-        """Save the first 1,000 steps of one episode as a GIF."""
-        frames: list[Image.Image] = []
-        with self.own_randomness("video", step, 1) as seeds:
-            envs = self.suites["eval"](seeds, "rgb_array")
-            episode = Episodes(envs)
-            while len(frames) < 1000 and not episode.ended[0]:
-                poll()
-                frames.append(ImageOps.contain(Image.fromarray(envs.render()[0]), (256, 256)))
-                action, *_ = self.agent.act(as_tensor(episode.obs).to(get_device(self.args)))
-                episode.send(action.cpu().numpy())
-                episode.receive()
-        path = folder / "videos" / f"step-{step}.gif"
-        path.parent.mkdir(exist_ok=True)
-        frames[0].save(path, save_all=True, append_images=frames[1:], duration=40, loop=0)
-        return path
-
-
-def evaluate_saved_run(evaluator: Evaluator, args: Args) -> None:
-    folder = Path(args.run_dir or "")
-    refuse_changes(read_config(folder), args, allowed={"seed"})
-    step = load_checkpoint(folder, {"agent": evaluator.agent})["global_step"]
-    print(json.dumps({"global_step": step} | evaluator.score(step)), flush=True)
-    if args.capture_video:
-        print(f"video: {evaluator.film(folder, step)}", file=sys.stderr)
-
-
-# ------------------------- Plumbing: the device and the fast path -------------------------
-
-
-def get_device(args: Args) -> torch.device:
-    return torch.device("cuda" if args.cuda else "cpu")
+LIBC = ctypes.CDLL(None)
 
 
 def set_up_torch(args: Args) -> None:
+    cuda, cpu = args.job.device == "cuda", torch.cpu.get_capabilities()
+    if args.job.cuda and not cuda and os.getenv("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        message = f"torch {torch.__version__} cannot use this GPU and its driver; add --no-cuda or"
+        message += " install a build for the CUDA version that nvidia-smi shows"
+        require("GPU 0" not in subprocess.getoutput("nvidia-smi -L"), message)
     torch.manual_seed(args.seed)
-    torch.set_num_threads(1 if args.cuda else args.num_threads)
+    torch.set_num_threads(1 if cuda else args.job.threads)
     # "high" is TF32. "medium" sends float32 products to oneDNN, which on AMD is twice as fast as
     # MKL. It rounds them only on a CPU with AMX, so that one must not get it.
-    cpu = torch.cpu.get_capabilities()
     on_cpu = "medium" if cpu.get("avx512_bf16") and not cpu.get("amx_bf16") else "highest"
-    torch.set_float32_matmul_precision("high" if args.cuda else on_cpu)
-    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+    torch.set_float32_matmul_precision("high" if cuda else on_cpu)
+    torch.use_deterministic_algorithms(args.job.torch_deterministic, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = not args.torch_deterministic
-    if not args.cuda:  # have malloc reuse large blocks, not map fresh pages for each activation
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD
+    torch.backends.cudnn.benchmark = not args.job.torch_deterministic
+    if not cuda and hasattr(LIBC, "mallopt"):  # reuse large blocks, rather than map fresh pages
+        LIBC.mallopt(-4, 0)  # M_MMAP_MAX
+        LIBC.mallopt(-1, -1)  # M_TRIM_THRESHOLD
 
 
-def as_tensor(obs: np.ndarray) -> Tensor:
-    """Frames stay uint8; vectors become float32."""
-    return torch.from_numpy(obs if obs.ndim > 2 else obs.astype(np.float32))
-
-
-def allocate(examples: list[Tensor], shape: tuple[int, ...], flags: str) -> list[Tensor]:
-    """Zeros of `shape` for each example [1, ...], or an error if they cannot fit."""
-    needed = math.prod(shape) * sum(x.nbytes for x in examples)
+def require_memory(size: int, flags: str, args: Args) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory = torch.cuda.mem_get_info()[0] if examples[0].is_cuda else memory
-    require(
-        needed < 0.9 * memory,
-        f"{flags} needs a {needed / 1e9:,.1f} GB buffer, but memory holds {memory / 1e9:.1f} GB",
-    )
-    return [x.new_zeros(*shape, *x.shape[1:]) for x in examples]
+    memory = torch.cuda.mem_get_info()[0] if args.job.device == "cuda" else memory
+    require(size < 0.9 * memory, f"{flags} needs {size / 1e9:,.1f} GB of {memory / 1e9:.1f} GB")
+
+
+def check_rollout_size(task: Task, args: Any) -> None:
+    size, parts = args.num_envs * args.num_steps, args.num_minibatches
+    require(size % parts == 0, f"--num-minibatches {parts} does not divide {size} steps")
+    require(size > parts, f"--num-minibatches {parts} leaves one sample in each")
+    obs_bytes = math.prod(task.obs_shape) * (1 if task.frames else 4)
+    require_memory(3 * size * obs_bytes, "--num-steps x --num-envs", args)
+
+
+def stack_steps(steps: list[dict], count: int) -> dict[str, Tensor]:
+    """Join each name's arrays, which come by step and then by pool, as [count, N, ...]."""
+    joined = {}
+    for name, first in steps[0].items():
+        join: Any = torch.cat if isinstance(first, Tensor) else np.concatenate
+        joined[name] = torch.as_tensor(join([s[name] for s in steps])).unflatten(0, (count, -1))
+    return joined
+
+
+def store(target: Any, values: dict[str, Any], args: Args) -> None:
+    """Set attributes as tensors on the device: in place after the first time, for CUDA graphs."""
+    for name, value in values.items():
+        value = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        if not isinstance(getattr(target, name, None), Tensor):
+            setattr(target, name, value.new_empty(value.shape, device=args.job.device))
+        getattr(target, name).copy_(value)
 
 
 def make_adam(parameters: Any, rate: float, eps: float, args: Args) -> torch.optim.Adam:
-    """The rate is a tensor, because a CUDA graph would freeze a float."""
-    lr = torch.tensor(rate, device=get_device(args))
-    return torch.optim.Adam(parameters, lr, eps=eps, fused=True, capturable=args.cudagraphs)
+    lr = torch.tensor(rate, device=args.job.device)  # a CUDA graph would freeze a float
+    return torch.optim.Adam(parameters, lr, eps=eps, fused=True, capturable=args.job.graphs)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    optimizer.param_groups[0]["lr"].fill_(rate)
 
 
 def compiled(function: Callable, args: Args) -> Callable:
-    return torch.compile(function, dynamic=False) if args.compile else function
+    wanted = args.job.compile and args.job.device == "cuda"
+    return torch.compile(function, dynamic=False) if wanted else function
 
 
 def graphed(function: Callable, args: Args) -> Callable:
@@ -1038,9 +1013,10 @@ def graphed(function: Callable, args: Args) -> Callable:
 
     Every call is a real step. A replay skips the Python: `function` must keep its shapes, read
     whatever changes from tensors that are written in place, and never call .item(). The next
-    call overwrites the outputs.
+    call overwrites the outputs. It also overwrites inputs from the host, which the GPU reads
+    later, so a caller that passes one must wait for an output, as .cpu() does, between calls.
     """
-    if not args.cudagraphs:
+    if not args.job.graphs:
         return function
     graph, stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), itertools.count()
     fixed_inputs: list[Tensor] = []
@@ -1048,8 +1024,7 @@ def graphed(function: Callable, args: Args) -> Callable:
 
     def replay(*inputs: Tensor) -> Any:
         nonlocal outputs
-        call = next(calls)
-        if call == 0:
+        if (call := next(calls)) == 0:
             fixed_inputs.extend(x.clone() if x.is_cuda else x.pin_memory() for x in inputs)
         for fixed, x in zip(fixed_inputs, inputs, strict=True):
             fixed.copy_(x)
@@ -1069,188 +1044,405 @@ def graphed(function: Callable, args: Args) -> Callable:
 
 
 def make_actor(policy: Callable, args: Args) -> Callable:
-    """Takes observations on the host; returns them on the device, then the policy's outputs."""
-    device = get_device(args)
+    """Takes observations on the host. Returns the policy's outputs and `obs`, on the device."""
+    device = args.job.device
 
     @torch.no_grad()
-    def act(obs: Tensor) -> tuple[Tensor, ...]:
-        obs = obs.to(device, non_blocking=True)
-        return obs, *policy(obs)
+    def act(obs: Tensor) -> dict[str, Tensor]:
+        return policy(obs := obs.to(device, non_blocking=True)) | {"obs": obs}
 
     return graphed(act, args)
 
 
-# -------------------------------- Plumbing: the run folder --------------------------------
+# --------------------------------- Metrics and evaluation ---------------------------------
 
-FORMAT_VERSION = 1
+
+def episode_metrics(pools: list[Envs]) -> dict[str, float]:
+    """Covers the time since the last call."""
+    scores, seconds = [s for pool in pools for s in pool.scores], sum(p.seconds for p in pools)
+    metrics = {"time/simulator": seconds, "charts/episodes": len(scores)}
+    if scores:
+        metrics["charts/episodic_return"], metrics["charts/episodic_length"] = np.mean(scores, 0)
+    for pool in pools:
+        pool.scores, pool.seconds = [], 0.0
+    return metrics
+
+
+def mean_losses(names: Iterable[str], history: list[Tensor]) -> dict[str, float]:
+    means = torch.stack(history).mean(0).tolist()
+    return {f"losses/{name}": mean for name, mean in zip(names, means, strict=True)}
+
+
+def critic_metrics(rollout: Any, popart: Any) -> dict[str, float]:
+    """For each critic output: its PopArt statistics, the size of its advantage and its fit."""
+    metrics: dict[str, Tensor] = {}
+    targets, values = rollout.targets[rollout.real], rollout.values[rollout.real]
+    for k, prefix in enumerate(["", "entropy_"][: len(popart.std)]):
+        metrics |= {f"popart/{prefix}mean": popart.mean[k], f"popart/{prefix}std": popart.std[k]}
+        if len(targets) > 1:
+            metrics[f"charts/{prefix}advantage_std"] = spread = (targets - values)[:, k].std()
+            if (variance := targets[:, k].var()) > 0:
+                metrics[f"losses/{prefix}explained_variance"] = 1 - spread**2 / variance
+    return {name: value.item() for name, value in metrics.items()}
+
+
+class Evaluator:
+    """Scores and films the policy, on environments and random numbers of its own."""
+
+    def __init__(self, agent: Any, task: Task, args: Args, **suites: Callable) -> None:
+        self.agent, self.task, self.args, self.suites = agent, task, args, suites
+        self.policy = partial(agent.act, deterministic=args.job.deterministic)
+        self.act, self.poll = make_actor(self.policy, args), lambda: None
+        if args.job.capture_video:  # fail before training rather than after it
+            try:
+                self.film(0, length=1)
+            except Exception as error:
+                raise RunError(f"--capture-video cannot render this task: {error}") from error
+
+    @contextlib.contextmanager
+    def own_randomness(self, seed: int) -> Iterator[None]:
+        gpus = [0] if self.args.job.device == "cuda" else []
+        with torch.random.fork_rng(gpus), contextlib.ExitStack() as exits:
+            exits.callback(random.setstate, random.getstate())
+            exits.callback(np.random.set_state, np.random.get_state())
+            torch.manual_seed(seed)
+            yield
+
+    def play(self, envs: Envs, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """Exactly one episode in each environment, so that short ones are not favoured.
+
+        An episode's slot is its row in the policy's batch, which fixes the noise that it gets.
+        """
+        job, playing = self.args.job, np.ones(len(slots), bool)
+        scores: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(slots)))
+        obs = envs.obs[[0] * job.eval_episodes]
+        obs[slots] = envs.obs
+        for _ in range(job.eval_max_steps):
+            self.poll()
+            live = np.flatnonzero(playing | (not self.task.pooled))  # envpool can step a subset
+            rows = live if self.task.pooled and not job.graphs else np.arange(len(obs))
+            step, ours, counted = self.act(obs[rows]), rows.searchsorted(slots[live]), playing[live]
+            envs.send(step["env_actions"].cpu()[ours], live)
+            scores["episodic_return"][live] += envs.receive()["rewards"] * counted
+            scores["episodic_length"] += playing
+            if not job.deterministic:
+                log_probs = step["log_probs"].cpu().numpy()[ours]
+                scores["trajectory_entropy"][live] -= log_probs * counted
+            if (success := envs.info.get("is_success", envs.info.get("success"))) is not None:
+                scores["success_rate"][live[counted]] = success[counted]  # the last step decides
+            obs[slots[live]], playing = envs.obs, playing & ~envs.ended
+            if not playing.any():
+                return scores
+        tqdm.write(f"--eval-max-steps cut {playing.sum()} episodes short", sys.stderr)
+        return scores
+
+    def score(self, step: int) -> dict[str, float]:
+        """A gymnasium task plays its episodes --num-envs at a time."""
+        count = self.args.job.eval_episodes
+        scores: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count))
+        torch_seed, *seeds = draw_seeds(self.args.seed, "eval", step, 1 + count)
+        width = count if self.task.pooled else min(count, self.args.num_envs)
+        with self.own_randomness(torch_seed):
+            for suite, make_envs in self.suites.items():
+                with contextlib.closing(make_envs(self.args, seeds[:width])) as envs:
+                    for first in range(0, count, width):
+                        slots = np.arange(first, first + width) % count
+                        if first:
+                            torch.manual_seed(torch_seed)
+                            envs.reset([seeds[slot] for slot in slots])
+                        for name, values in self.play(envs, slots).items():
+                            scores[f"{suite}/{name}"][slots] = values
+        if hasattr(LIBC, "malloc_trim"):  # or malloc keeps the closed environments' pages
+            LIBC.malloc_trim(0)
+        return {name: values.mean().item() for name, values in scores.items()}
+
+    @torch.no_grad()
+    def film(self, step: int, length: int = 1000) -> list[Image.Image]:
+        torch_seed, *seeds = draw_seeds(self.args.seed, "video", step, 2)
+        make_env = partial(self.suites["eval"], self.args, seeds, render_mode="rgb_array")
+        with self.own_randomness(torch_seed), contextlib.closing(make_env()) as envs:
+            if "envpool.mujoco" in str(type(envs.envs).__mro__) and sys.platform == "linux":
+                install = "sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri"
+                require(hasattr(LIBC, "eglGetDisplay"), f"it needs EGL: {install}")
+            frames: list[Image.Image] = []
+            while len(frames) < length and not envs.ended[0]:
+                self.poll()
+                frames.append(ImageOps.contain(Image.fromarray(envs.envs.render()[0]), (256, 256)))
+                envs.send(self.policy(envs.obs.to(self.args.job.device))["env_actions"])
+                envs.receive()
+        return frames
+
+    def save_video(self, folder: Path, step: int) -> Path:
+        (first, *rest), path = self.film(step), folder / "videos" / f"step-{step}.gif"
+        path.parent.mkdir(exist_ok=True)
+        first.save(path, save_all=True, append_images=rest, duration=40, loop=0)
+        tqdm.write(f"video: {path}", sys.stderr)
+        return path
+
+
+def evaluate_saved_run(evaluator: Evaluator, args: Args) -> dict[str, float]:
+    path, levels = args.job.run_dir or "", {"num_levels", "distribution_mode"}
+    refuse_changes(path, args, allowed={"seed", "env_id", "env_kwargs", *levels})
+    step = load_checkpoint(path, {"agent": evaluator.agent})["global_step"]
+    print(json.dumps(scores := {"global_step": step} | evaluator.score(step)), flush=True)
+    if args.job.capture_video:
+        evaluator.save_video(locate(path)[0], step)
+    return scores
+
+
+# ------------------------------------- The run folder -------------------------------------
+
+
+def digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:12]
+
+
 SOURCE = Path(__file__).read_bytes()
+METHOD = digest(SOURCE.partition(b"\n# ==================")[0])
 
 
-def as_json(args: Args) -> dict[str, Any]:
-    """The flags as they read back from config.json, where a tuple is a list and a path is text."""
-    return json.loads(json.dumps(vars(args), default=str))
+def locate(path: str | Path) -> tuple[Path, Path]:
+    """The run folder and the checkpoint, given a folder or a kept checkpoint."""
+    if (path := Path(path)).is_file():
+        return path.absolute().parent.parent, path
+    return path, path / "checkpoint.pt"
 
 
-def get_settings(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in as_json(args).items() if name not in RUN_FLAGS}
-
-
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(path: str | Path) -> dict[str, Any]:
     try:
-        config = json.loads((folder / "config.json").read_text())
-        require(config["format_version"] <= FORMAT_VERSION, f"{folder} needs a newer script")
+        config = json.loads((locate(path)[0] / "config.json").read_text())
+        require(config["format_version"] <= 2, f"{path} needs a newer script")
+        if config["format_version"] == 1:  # it saved what the machine had, not what was asked for
+            config["args"] |= dict.fromkeys(["cuda", "compile", "cudagraphs", "bf16"], True)
+            config["args"] |= {"num_threads": None, "init_from": None, "scale_actions": False}
+            config["args"].setdefault("env_kwargs", {})
+            config |= {"script_copy": config["script"], "added_flags": {}}
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise SystemExit(f"error: {folder} has no readable run config.json: {error}") from error
+        raise RunError(f"{path} has no readable run config.json: {error}") from error
     return config
 
 
-def refuse_changes(config: dict[str, Any], args: Args, allowed: set[str]) -> None:
-    foreign = sorted(set(config["settings"]) - vars(args).keys())
-    require(not foreign, f"{args.run_dir} was written by {config['script']}, with flags {foreign}")
-    saved = as_json(Args()) | config["args"]  # a flag added since then had its default
+def refuse_changes(path: str | Path, args: Args, allowed: set[str]) -> None:
+    config, settings = read_config(path), get_settings(args)
+    foreign = sorted(config["settings"] - settings.keys())
+    require(not foreign, f"{path} was written by {config['script']}, with flags {foreign}")
     changes = [
-        f"--{name.replace('_', '-')} was {saved[name]}, now {value}"
-        for name, value in get_settings(args).items()
-        if value != saved[name] and name not in allowed
+        f"--{name.replace('_', '-')} was {config['args'][name]}, now {value}"
+        for name, value in settings.items()
+        if value != config["args"].get(name, value) and name not in allowed
     ]
-    require(not changes, f"{args.run_dir} holds a run with other settings: {'; '.join(changes)}")
+    require(not changes, f"{path} holds a run with other settings: {'; '.join(changes)}")
 
 
-def write_atomically(path: Path, write: Callable) -> None:
-    partial_path = path.with_name(path.name + ".partial")
-    with partial_path.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial_path.replace(path)
+def write_atomically(path: Path, content: bytes | dict) -> None:
+    path.parent.mkdir(exist_ok=True)
+    try:
+        with (unfinished := path.with_name(path.name + ".partial")).open("wb") as file:
+            file.write(content) if isinstance(content, bytes) else torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:  # torch wraps an OSError in a RuntimeError
+        unfinished.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+    unfinished.replace(path)
 
 
-def load_checkpoint(folder: Path, parts: dict[str, Any]) -> dict[str, Any]:
-    """Load each part in place. Returns the run's progress."""
-    path = folder / "checkpoint.pt"
+def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
-            require(archive.testzip() is None, f"{path} is damaged: a checksum fails")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        for name, part in parts.items():
-            if isinstance(part, torch.optim.Optimizer):  # keep this device's options and rate
-                checkpoint[name]["param_groups"] = part.state_dict()["param_groups"]
-            part.load_state_dict(checkpoint[name])
-        return checkpoint["progress"]
+            require(archive.testzip() is None, "a checksum fails")
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise SystemExit(f"error: {path} is missing or damaged: {error}") from error
+        raise RunError(f"{path} is missing or damaged: {error}") from error
 
 
-def make_run_folder(args: Args) -> Path:
-    if args.run_dir:
-        Path(args.run_dir).mkdir(parents=True, exist_ok=True)
-        return Path(args.run_dir)
-    name = re.sub(r"[^\w.=+-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
-    for stamp in itertools.count(int(time.time())):
-        with contextlib.suppress(FileExistsError):
-            os.makedirs(folder := Path("runs", f"{name}__{stamp}"))
-            break
-    return folder
+def load_checkpoint(path: str | Path, parts: dict[str, Any], bounds: bool = True) -> dict[str, Any]:
+    """Load each part in place, with or without the action bounds. Returns the run's progress."""
+    config, (folder, file) = read_config(path), locate(path)
+    if config["sources"][-1] != METHOD:
+        own_copy = folder / config["script_copy"]
+        print(f"note: this script differs from the run's own copy, {own_copy}", file=sys.stderr)
+    saved, own = read_checkpoint(file), parts["agent"].state_dict()
+    for name in {*own, *saved["agent"]}:
+        if name.endswith((".centre", ".radius")) and not bounds:
+            saved["agent"].pop(name, None)
+        if name in own and name.endswith((".centre", ".radius", "obs_range")):  # not in format 1
+            saved["agent"].setdefault(name, own[name])
+    for name, part in parts.items():
+        groups = getattr(part, "param_groups", [])
+        try:
+            part.load_state_dict(saved[name])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise RunError(f"{file} does not fit this script and task: {error}") from error
+        for ours, loaded in zip(groups, getattr(part, "param_groups", []), strict=True):
+            rate = ours["lr"].fill_(loaded["lr"]) if torch.is_tensor(ours["lr"]) else loaded["lr"]
+            loaded |= {"lr": rate} | {k: ours[k] for k in ("fused", "capturable") if k in ours}
+    return saved["progress"]
 
 
 def describe_run(args: Args) -> dict[str, Any]:
     libraries = ["torch", "envpool", "gymnasium", "numpy"]
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2,
         "script": Path(__file__).name,
-        "sources": [hashlib.sha256(SOURCE).hexdigest()[:12]],
+        "sources": [METHOD],
         "totals": [args.total_timesteps],
-        "run_id": uuid.uuid4().hex[:12],
-        "args": as_json(args),
+        "added_flags": {},
+        "run_id": os.urandom(6).hex(),
+        "args": get_flags(args),
         "settings": list(get_settings(args)),
         "versions": {name: importlib.metadata.version(name) for name in libraries},
         "hardware": {
-            "gpu": torch.cuda.get_device_name() if args.cuda else None,
+            "gpu": torch.cuda.get_device_name() if args.job.device == "cuda" else None,
             "cpu": torch.cpu.get_capabilities()["cpu_name"],
             "cores": os.cpu_count(),
-            "python": platform.python_version(),
+            "threads": args.job.threads,
+            "bf16": args.job.autocast.args[2],
+            "python": sys.version.split()[0],
         },
         "finished": False,
     }
 
 
-def start_wandb(folder: Path, run_id: str, args: Args) -> Any:
-    import wandb  # here, so that a run without --track does not wait for it
+class Tracker:
+    """Copies the rows of metrics.jsonl to wandb."""
 
-    setting = json.dumps(get_settings(args) | {"seed": None}, sort_keys=True).encode()
-    try:
-        tracker = wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            id=run_id,
-            resume="allow",
-            name=f"{args.env_id}__{args.exp_name}__{args.seed}",
-            group=f"{args.env_id}__{args.exp_name}"[:100] + f"_{zlib.crc32(setting):08x}",
-            config=vars(args),
-            dir=folder,
-        )
-    except wandb.Error as error:
-        raise SystemExit(f"error: --track: {error} (WANDB_MODE=offline needs no login)") from error
-    tracker.define_metric("*", step_metric="global_step")
-    script = Path(__file__)
-    tracker.log_code(str(folder), "source", lambda path: Path(path).match(f"{script.stem}*.py"))
-    return tracker
+    def __init__(self, rows: Any, script: Path, run_id: str, args: Args) -> None:
+        import wandb  # here, so that a run without --track does not wait for it
+
+        self.rows, self.video = rows, partial(wandb.Video, format="gif")
+        name, setting = f"{args.env_id}__{args.exp_name}", get_settings(args) | {"seed": METHOD}
+        try:
+            self.run = wandb.init(
+                project=args.job.wandb_project_name,
+                entity=args.job.wandb_entity,
+                id=run_id,
+                resume="allow",
+                name=f"{name}__{args.seed}",
+                group=f"{name[:100]}_{digest(json.dumps(setting, sort_keys=True).encode())}",
+                config=get_flags(args),
+                dir=script.parent,
+            )
+        except wandb.Error as error:
+            raise RunError(f"--track: {error} (WANDB_MODE=offline needs no login)") from error
+        self.run.define_metric("*", step_metric="global_step")
+        self.run.log_code(str(script.parent), "source", script.samefile)
+        self.run.log({}, commit=False)  # until the first `log`, a resumed run's step reads 0
+        list(itertools.islice(rows, None if self.run.offline else self.run.step))  # it has these
+
+    def catch_up(self) -> None:
+        for line in self.rows:
+            self.run.log(json.loads(line))
 
 
-class Run:
-    """Keeps the run's folder: metrics, evaluations, checkpoints, resuming and wandb.
+class Log:
+    """Writes the rows of metrics.jsonl and shows the progress."""
 
-    The checkpoint is the point of truth. A resume drops the metric rows that came after it,
-    and wandb gets a row only once a checkpoint covers it, so none is lost or doubled.
-    """
-
-    def __init__(self, args: Args, evaluator: Evaluator, parts: dict, metrics: BinaryIO) -> None:
-        self.args, self.evaluator, self.parts, self.metrics = args, evaluator, parts, metrics
-        self.folder, self.config = Path(metrics.name).parent, describe_run(args)
-        self.step, self.evaluated_step, self.elapsed = 0, 0, 0.0
-        if metrics.tell() or (self.folder / "checkpoint.pt").exists():
-            self.resume()
-        self.write_config()
-        script = self.folder / Path(__file__).name
-        if script.exists() and script.read_bytes() != SOURCE:
-            script = script.with_stem(f"{script.stem}_from_step_{self.step}")
-        write_atomically(script, lambda file: file.write(SOURCE))
-
-        self.tracker: Any = args.track and start_wandb(self.folder, self.config["run_id"], args)
-        self.unsent: list[dict[str, float]] = []
-        if self.tracker and not self.tracker.offline:  # rows that a kill kept from the server
-            metrics.seek(0)
-            self.unsent = [json.loads(row) for row in metrics][self.tracker.step :]
-        print(f"{self.folder}: step {self.step:,} on {get_device(args)}", file=sys.stderr)
-        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "initial": self.step}
+    def __init__(self, file: Any, step: int, elapsed: float, args: Args) -> None:
+        self.file, self.step, self.elapsed, self.args = file, step, elapsed, args
+        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "initial": step}
         self.bar = tqdm(total=args.total_timesteps, smoothing=0, disable=None, **style)
         self.plain_line = partial(tqdm.format_meter, total=args.total_timesteps, ncols=0, **style)
         self.began = self.logged_at = time.perf_counter()
-        self.signal, self.status = 0, ""
+        self.status = ""
 
-    def resume(self) -> None:
-        saved, total = read_config(self.folder), self.args.total_timesteps
-        progress = load_checkpoint(self.folder, self.parts)
-        self.step, self.evaluated_step = progress["global_step"], progress["evaluated_step"]
-        self.elapsed = progress["elapsed"]
-        if saved["finished"] and total <= self.step:
-            print(f"{self.folder} finished at step {self.step:,}; nothing to do", file=sys.stderr)
-            raise SystemExit(0)
-        reached = min(self.step, saved["args"]["total_timesteps"])
-        require(total >= reached, f"the run is already past --total-timesteps {total}")
-        require(self.metrics.tell() >= progress["metrics_bytes"], f"{self.metrics.name} lost rows")
-        self.metrics.truncate(progress["metrics_bytes"])
-        self.config["run_id"] = saved["run_id"]
-        for history in "sources", "totals":
-            self.config[history] = list(dict.fromkeys(saved[history] + self.config[history]))
+    def log(self, metrics: dict[str, float], steps: int = 0) -> None:
+        """Write one row. `steps` is how many environment steps it covers."""
+        for name, value in metrics.items():
+            finite(np.array(value), name)
+        seconds = time.perf_counter() - self.logged_at
+        self.logged_at += seconds
+        self.step, self.elapsed = self.step + steps, self.elapsed + seconds
+        row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
+        row |= {"charts/SPS": steps / seconds} if steps else {}
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        row["charts/memory_gb"] = peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+        if self.args.job.device == "cuda":
+            row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+        if "charts/episodic_return" in row:
+            self.status = f"return {row['charts/episodic_return']:,.5g}"
+            self.bar.set_postfix_str(self.status, refresh=False)
+        self.bar.update(min(steps, self.args.total_timesteps - self.step + steps))
+        if scores := [f"{k} {x:,.5g}" for k, x in metrics.items() if k.startswith("eval")]:
+            tqdm.write(f"step {self.step:,}: {', '.join(scores)}", sys.stderr)
 
-    def write_config(self) -> None:
-        text = json.dumps(self.config, indent=1).encode()
-        write_atomically(self.folder / "config.json", lambda file: file.write(text))
+    def final_scores(self) -> dict[str, float]:
+        rows = map(json.loads, Path(self.file.name).read_bytes().splitlines())
+        last = {k: x for row in rows if row["global_step"] == self.step for k, x in row.items()}
+        return {name: x for name, x in last.items() if name.startswith(("global_step", "eval"))}
+
+
+def resume(file: Any, config: dict, parts: dict, args: Args) -> dict[str, Any]:
+    """Load the parts, drop the rows that came after them and extend `config` by its history."""
+    saved, total = read_config(folder := Path(file.name).parent), args.total_timesteps
+    step = (progress := load_checkpoint(folder, parts))["global_step"]
+    reached = 0 if saved["finished"] else min(step, saved["args"]["total_timesteps"])
+    require(total >= reached, f"the run is already past --total-timesteps {total}")
+    require(file.tell() >= progress["metrics_bytes"], f"{file.name} lost rows")
+    file.truncate(progress["metrics_bytes"])
+    added = {name: step for name in config["settings"] if name not in saved["args"]}
+    config |= {"run_id": saved["run_id"], "added_flags": saved["added_flags"] | added}
+    config["finished"] = saved["finished"] and total <= step
+    for history in "sources", "totals":
+        config[history] = [x for x, _ in itertools.groupby(saved[history] + config[history])]
+    return progress
+
+
+class Run(Log):
+    """Stops, evaluates and checkpoints a run as these fall due.
+
+    The checkpoint is the point of truth. A resume drops the rows that came after it, and wandb
+    gets a row only once a checkpoint covers it, so none is lost or doubled.
+    """
+
+    def __init__(self, file: Any, evaluator: Evaluator, parts: dict, args: Args) -> None:
+        self.evaluator, self.parts, self.exits = evaluator, parts, contextlib.ExitStack()
+        self.folder, self.config, self.signal = Path(file.name).parent, describe_run(args), 0
+        self.tracker: Tracker | None = None
+        progress: dict[str, Any] = {"global_step": 0, "evaluated_step": 0, "elapsed": 0.0}
+        if file.tell() or (self.folder / "checkpoint.pt").exists():
+            progress = resume(file, self.config, parts, args)
+        step, self.evaluated_step = progress["global_step"], progress["evaluated_step"]
+        state = "finished at" if self.config["finished"] else "from"
+        print(f"{self.folder}: {state} step {step:,} on {args.job.device}", file=sys.stderr)
+        super().__init__(file, step, progress["elapsed"], args)
+
+    def start(self) -> None:
+        script = self.folder / self.config["script"]
+        if script.exists() and script.read_bytes() != SOURCE:
+            script = script.with_stem(f"{script.stem}_from_step_{self.step}")
+        self.write_config(script_copy=script.name)
+        write_atomically(script, SOURCE)
+        if self.args.job.track:
+            rows = self.exits.enter_context(Path(self.file.name).open("rb"))  # noqa: SIM115
+            self.tracker = Tracker(rows, script, self.config["run_id"], self.args)
+            self.exits.enter_context(self.tracker.run)
+        for signum in signal.SIGINT, signal.SIGTERM:
+            with contextlib.suppress(ValueError):  # only the main thread gets signals
+                self.exits.callback(signal.signal, signum, signal.signal(signum, self.on_signal))
+        self.evaluator.poll = self.stop_if_signalled
+        torch.manual_seed(draw_seeds(self.args.seed, "torch", self.step, 1)[0])
+        self.save()
+
+    def start_envs(self, make_envs: Callable, overlap: bool = True) -> list[Envs]:
+        """The training environments. With a GPU, many of envpool's run faster as two pools."""
+        seeds = draw_seeds(self.args.seed, "train", self.step, count := self.args.num_envs)
+        overlap &= self.args.job.device == "cuda" and self.evaluator.task.pooled
+        halves = overlap and count >= 32 and count % 2 == 0
+        groups = [seeds[: count // 2], seeds[count // 2 :]] if halves else [seeds]
+        pools = (contextlib.closing(make_envs(self.args, group)) for group in groups)
+        return [self.exits.enter_context(pool) for pool in pools]
+
+    def write_config(self, **changes: Any) -> None:
+        self.config |= changes
+        write_atomically(self.folder / "config.json", json.dumps(self.config, indent=1).encode())
 
     def on_signal(self, signum: int, frame: object) -> None:
         self.signal = signum
-        os.write(2, b"\nsaving at the end of this iteration (Ctrl-\\ quits at once)\n")
+        if not multiprocessing.parent_process():  # the workers of --async-envs inherit this
+            os.write(2, b"\nsaving at the end of this iteration (Ctrl-\\ quits at once)\n")
 
     def stop_if_signalled(self) -> None:
         if self.signal:
@@ -1260,145 +1452,100 @@ class Run:
             raise SystemExit(128 + self.signal)
 
     def keep_training(self) -> bool:
-        """Between iterations: stop, evaluate and checkpoint as they fall due."""
+        if self.config["finished"]:
+            return False
         self.stop_if_signalled()
-        total, evals = self.args.total_timesteps, self.args.num_evals
+        total, evals = self.args.total_timesteps, self.args.job.num_evals
         if min(self.step, total) * evals // total > self.evaluated_step * evals // total:
-            self.save()
-            self.log(self.evaluator.score(self.step, self.stop_if_signalled))
+            self.save(keep=self.args.job.keep_checkpoints)
+            self.log(self.evaluator.score(self.step))
             self.evaluated_step = self.step
-        if time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+        if time.perf_counter() - self.saved_at >= self.args.job.checkpoint_seconds:
             self.save()
             if self.bar.disable:
                 line = self.plain_line(n=self.step, elapsed=self.saved_at - self.began)
                 print(line, self.status, file=sys.stderr)
         return self.step < total
 
-    def log(self, metrics: dict[str, float], steps: int = 0) -> None:
-        """Write one row. `steps` is how many environment steps it covers."""
-        if bad := [name for name, value in metrics.items() if not math.isfinite(value)]:
-            raise FloatingPointError(f"non-finite {', '.join(bad)}")
-        seconds = time.perf_counter() - self.logged_at
-        self.logged_at += seconds
-        self.elapsed += seconds
-        self.step += steps
-        row = {"global_step": self.step, "time/elapsed": self.elapsed} | metrics
-        if steps:
-            row["charts/SPS"] = steps / seconds
-        row["charts/memory_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        if self.args.cuda:
-            row["charts/gpu_memory_gb"] = torch.cuda.max_memory_reserved() / 1e9
-        self.metrics.write(json.dumps(row).encode() + b"\n")
-        self.metrics.flush()
+    def save(self, keep: bool = False) -> None:
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        for name, x in state["agent"].items():
+            finite(x.cpu().double().numpy(), name)
+        os.fsync(self.file.fileno())
+        progress = {"global_step": self.step, "evaluated_step": self.evaluated_step}
+        progress |= {"elapsed": self.elapsed, "metrics_bytes": self.file.seek(0, os.SEEK_END)}
+        network = type(self.evaluator.agent).__name__
+        policy = {"agent": state["agent"], "progress": progress, "network": network}
+        policy["task"] = pickle.dumps(vars(self.evaluator.task))
+        write_atomically(self.folder / "checkpoint.pt", state | policy)
+        if keep:
+            write_atomically(self.folder / "checkpoints" / f"step-{self.step}.pt", policy)
+        self.saved_at = time.perf_counter()
         if self.tracker:
-            self.unsent.append(row)
-        if "charts/episodic_return" in row:
-            self.status = f"return {row['charts/episodic_return']:,.1f}"
-            self.bar.set_postfix_str(self.status, refresh=False)
-        self.bar.update(min(steps, self.args.total_timesteps - self.step + steps))
-        if scores := [f"{name} {x:,.1f}" for name, x in metrics.items() if name.startswith("eval")]:
-            tqdm.write(f"step {self.step:,}: {', '.join(scores)}", sys.stderr)
-
-    def save(self) -> None:
-        checkpoint = {name: part.state_dict() for name, part in self.parts.items()}
-        if bad := [name for name, x in checkpoint["agent"].items() if not x.isfinite().all()]:
-            raise FloatingPointError(f"non-finite {bad[0]}")
-        os.fsync(self.metrics.fileno())
-        checkpoint["progress"] = {
-            "global_step": self.step,
-            "evaluated_step": self.evaluated_step,
-            "elapsed": self.elapsed,
-            "metrics_bytes": self.metrics.seek(0, os.SEEK_END),
-        }
-        write_atomically(self.folder / "checkpoint.pt", partial(torch.save, checkpoint))
-        for row in self.unsent:
-            self.tracker.log(row)
-        self.unsent, self.saved_at = [], time.perf_counter()
+            self.tracker.catch_up()
 
     def finish(self) -> None:
         self.save()
-        if self.args.capture_video:
-            video = self.evaluator.film(self.folder, self.step, self.stop_if_signalled)
-            tqdm.write(f"video: {video}", sys.stderr)
+        if self.args.job.capture_video:
+            video = str(self.evaluator.save_video(self.folder, self.step))
             if self.tracker:
-                import wandb
-
-                self.tracker.log({"video": wandb.Video(str(video), format="gif")}, commit=False)
+                self.tracker.run.log({"video": self.tracker.video(video)}, commit=False)
             self.log({})  # the row that carries the video
             self.save()
-        self.config["finished"] = True
-        self.write_config()
+        self.write_config(finished=True)
+
+
+def make_run_folder(args: Args) -> Path:
+    if args.job.run_dir:
+        Path(args.job.run_dir).mkdir(parents=True, exist_ok=True)
+        return Path(args.job.run_dir)
+    name = re.sub(r"[^\w.=+-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}")
+    for stamp in itertools.count(int(time.time())):
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(folder := Path("runs", f"{name}__{stamp}"))
+            break
+    return folder
 
 
 @contextlib.contextmanager
 def open_run(args: Args, evaluator: Evaluator, **parts: Any) -> Iterator[Run]:
-    """Start or resume a run that checkpoints `parts`. Holds the folder's lock and the signals."""
-    with contextlib.ExitStack() as stack:
+    """Start or resume a run that checkpoints `parts`, and hold its folder's lock."""
+    if args.job.run_dir and Path(args.job.run_dir, "config.json").exists():
+        refuse_changes(args.job.run_dir, args, allowed=set())
+    if args.init_from and not (args.job.run_dir and locate(args.job.run_dir)[1].exists()):
+        load_checkpoint(args.init_from, {"agent": evaluator.agent}, bounds=False)
+    try:
+        args.job.run_dir = str(folder := make_run_folder(args))
+        file = (folder / "metrics.jsonl").open("a+b")
+    except OSError as error:
+        raise RunError(f"cannot write the run folder: {error}") from error
+    with file:
         try:
-            args.run_dir = str(folder := make_run_folder(args))
-            if (folder / "config.json").exists():
-                refuse_changes(read_config(folder), args, allowed=set())
-            metrics = stack.enter_context((folder / "metrics.jsonl").open("a+b"))
-            fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            run = Run(args, evaluator, parts, metrics)
-        except BlockingIOError:
-            require(False, f"{folder} is in use by another process")
-        except OSError as error:
-            require(False, f"cannot write the run folder: {error}")
-        stack.enter_context(run.tracker or contextlib.nullcontext())
-        stack.enter_context(run.bar)
-        for signum in signal.SIGINT, signal.SIGTERM:
-            stack.callback(signal.signal, signum, signal.signal(signum, run.on_signal))
-        torch.manual_seed(draw_seeds(args.seed, "torch", run.step, 1)[0])
-        try:
-            run.save()
-            yield run
-            run.finish()
-        except FloatingPointError as error:
-            require(False, f"{error} after step {run.step:,}. The last checkpoint is kept")
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some cluster file systems have no locks
+            require(error.errno != errno.EWOULDBLOCK, f"{folder} is in use by another process")
+        run = Run(file, evaluator, parts, args)
+        with run.exits, run.bar:
+            try:
+                if unfinished := not run.config["finished"]:
+                    run.start()
+                yield run
+                if unfinished:
+                    run.finish()
+            except FloatingPointError as error:
+                raise RunError(
+                    f"{error} after step {run.step:,}; the checkpoint is kept"
+                ) from error
 
 
-# ---------------------------------------- Training ----------------------------------------
-
-
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
-    set_up_torch(args)
-    family: Callable = make_procgen_envs if args.procgen else make_continuous_envs
-    make_envs = partial(family, args)
-    probe = make_envs([0])
-    network: type[Agent] = ImpalaAgent if args.procgen else GaussianAgent
-    agent = network(probe, args, num_critics=1).to(get_device(args))
-    suites: dict[str, EnvFactory] = procgen_suites(args) if args.procgen else {"eval": make_envs}
-    evaluator = Evaluator(agent, suites, args)
-    if args.evaluate:
-        return evaluate_saved_run(evaluator, args)
-
-    batch = allocate_batch(agent, probe, args)
-    optimizer = make_adam(agent.parameters(), args.learning_rate, 1e-5, args)
-    act = make_actor(compiled(agent.act, args), args)
-    gradient_step = make_gradient_step(ppo_loss, agent, optimizer, batch, args)
-
-    with open_run(args, evaluator, agent=agent, optimizer=optimizer) as run:
-        pools = start_pools(family, run.step, args)
-        while run.keep_training():
-            start = time.perf_counter()
-            rollout = collect_rollout(pools, agent, act, batch)
-            metrics = episode_metrics(*pools) | {"time/rollout": time.perf_counter() - start}
-
-            now = scheduled(args, run.step)
-            metrics |= {"charts/tau": now.tau, "charts/gamma": now.gamma}
-            advantages, targets = ppo_advantages(rollout, now)
-            batch.advantages.copy_(torch.from_numpy(advantages))
-            batch.targets.copy_(torch.from_numpy(targets))
-            agent.critic_head.update(batch.targets[batch.real])
-
-            metrics["charts/learning_rate"] = set_learning_rate(optimizer, run.step, args)
-            metrics |= update(gradient_step, args) | critic_metrics(batch, agent.critic_head)
-            if isinstance(agent, GaussianAgent):  # last, so that the data is on-policy
-                agent.obs_norm.update(batch.obs.flatten(0, 1))
-            run.log(metrics, steps=args.num_envs * args.num_steps)
+def cli() -> None:
+    try:
+        main()
+    except (RunError, FloatingPointError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise SystemExit(f"error: {' '.join(str(error).split())}") from error
 
 
 if __name__ == "__main__":
-    main()
+    cli()

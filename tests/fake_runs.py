@@ -1,12 +1,11 @@
 """Writes run folders with chosen scores, in the scripts' format."""
 
-import dataclasses
 import json
 
 import eapo_continuous
 import eapo_procgen
-import paper
 import ppo_baseline
+from eapo_tools import paper
 
 
 def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, **flags):
@@ -14,8 +13,8 @@ def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, *
     procgen = paper.is_procgen(task)
     script = ppo_baseline if "ent_coef" in flags else eapo_procgen if procgen else eapo_continuous
     env_id = f"{task.title()}Easy-v0" if task in paper.GAMES else task
-    args = script.Args(env_id=env_id, seed=seed, exp_name=name, total_timesteps=total, cuda=False)
-    config = script.describe_run(dataclasses.replace(args, **flags)) | {"finished": True}
+    flags |= {"env_id": env_id, "seed": seed, "exp_name": name, "total_timesteps": total}
+    config = script.describe_run(script.make_args(flags | {"cuda": False})) | {"finished": True}
     folder = root / (folder or f"{name}/{task}/{seed}")
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))

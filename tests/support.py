@@ -15,9 +15,11 @@ import eapo_continuous
 import eapo_procgen
 import ppo_baseline
 import sac_baseline
+from eapo_tools.policy import import_script
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = [eapo_continuous, eapo_procgen, ppo_baseline, sac_baseline]
+scripts_by_name = {Path(script.__file__).name: script for script in SCRIPTS}
 
 COMMON = "--no-cuda --num-threads 1 --num-envs 2 --num-evals 0 --eval-episodes 2"
 ON_POLICY = "--num-steps 8 --num-minibatches 2 --update-epochs 2"
@@ -43,10 +45,17 @@ class Experiment(NamedTuple):
         return folder
 
     def refusal(self, folder, *more):
+        with pytest.raises(self.script.RunError) as stop:
+            self.train(folder, *more)
+        return str(stop.value)
+
+    def exit_code(self, folder, *more):
         with pytest.raises(SystemExit) as stop:
             self.train(folder, *more)
-        assert stop.value.code
-        return str(stop.value.code)
+        return stop.value.code
+
+    def evaluate(self, folder, *more):
+        return self.script.main(["--run-dir", str(folder), "--evaluate", *map(str, more)])
 
     def command(self, *more):
         return [sys.executable, self.script.__file__, *self.argv(*more)]
@@ -80,6 +89,10 @@ def run(command, **options):
     return subprocess.run(list(map(str, command)), **options)
 
 
+def scores_only(row):
+    return {name: x for name, x in row.items() if name.startswith(("eval", "global_step"))}
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -108,28 +121,51 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def make_envs(script, args, seeds):
+    frames = "Easy" in args.env_id
+    return (script.make_procgen_envs if frames else script.make_continuous_envs)(args, seeds)
+
+
+def make_agent(script, args):
+    task = make_envs(script, args, [0]).task
+    name = "SacAgent" if script is sac_baseline else "GaussianAgent"
+    return getattr(script, "ImpalaAgent" if task.frames else name)(task, args).to(args.job.device)
+
+
+def collect(script, pools, agent, args):
+    rollout, act = script.Batch(), script.make_actor(agent.act, args)
+    script.store(rollout, script.collect_rollout(pools, agent, act, args), args)
+    return rollout
+
+
 def build(experiment, args):
-    """An on-policy agent and its loss, with a batch of real experience ready for the update."""
+    """An on-policy agent and its loss, with a rollout of real experience ready for the update."""
     script = experiment.script
     script.set_up_torch(args)
-    frames = "Easy" in args.env_id
-    make_envs = script.make_procgen_envs if frames else script.make_continuous_envs
-    network = script.ImpalaAgent if frames else script.GaussianAgent
     if script is ppo_baseline:
-        critics, estimate, loss = 1, script.ppo_advantages, script.ppo_loss
+        estimate, loss = script.ppo_advantages, script.ppo_loss
     else:
-        critics, estimate, loss = 2, script.soft_advantages, script.eapo_loss
-    agent = network(make_envs(args, [0]), args, critics).to(script.get_device(args))
+        estimate, loss = script.soft_advantages, script.eapo_loss
+    agent = make_agent(script, args)
     agent.critic_head.linear.reset_parameters()  # never zero, so its gradient reaches the trunk
-    batch = script.allocate_batch(agent, make_envs(args, [0]), args)
-    episodes = script.Episodes(make_envs(args, list(range(args.num_envs))))
-    rollout = script.collect_rollout([episodes], agent, script.make_actor(agent.act, args), batch)
-    for stored, computed in zip(
-        (batch.advantages, batch.targets), estimate(rollout, args), strict=True
-    ):
-        stored.copy_(torch.from_numpy(computed))
-    return agent, loss, batch, rollout
+    rollout = collect(script, [make_envs(script, args, list(range(args.num_envs)))], agent, args)
+    script.store(rollout, estimate(rollout, args), args)
+    return agent, loss, rollout
 
 
-def flat(batch):
-    return type(batch)(*(x.flatten(0, 1) for x in batch))
+def changed(batch, **fields):
+    return type(batch)(**vars(batch) | fields)
+
+
+def flat(rollout, count=None):
+    return type(rollout)(**{name: x.flatten(0, 1)[:count] for name, x in vars(rollout).items()})
+
+
+def edited_copy(experiment, name, *replacements):
+    """The experiment, on a copy of its script in the working folder with these edits."""
+    source = Path(experiment.script.__file__).read_text()
+    for old, new in replacements:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path(f"{name}.py").write_text(source)
+    return experiment._replace(script=import_script(Path(f"{name}.py").absolute()))

@@ -1,6 +1,7 @@
 """The advantages are the paper's: Eq. 15, Eq. 17 and Theorem 1."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -8,11 +9,27 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import eapo_continuous
 import ppo_baseline
-from eapo_continuous import Args, Rollout, scheduled, soft_advantages
+from eapo_continuous import Args, Batch, scheduled
 
 fractions = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
 seeds = st.integers(0, 2**32)
+
+
+class Rollout(NamedTuple):
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    log_probs: np.ndarray
+    values: np.ndarray  # with one more step than the others
+
+
+def soft_advantages(rollout, args, function=eapo_continuous.soft_advantages):
+    batch = Batch(**{name: torch.tensor(x) for name, x in rollout._asdict().items()})
+    batch.values, batch.next_values = batch.values[:-1], batch.values[1:]
+    result = function(batch, args)
+    return result["advantages"].numpy(), result["targets"].numpy()
 
 
 def random_rollout(seed):
@@ -61,7 +78,9 @@ def test_equal_discounts_give_one_gae_on_the_augmented_reward(seed, gamma, lam, 
     soft, _ = soft_advantages(rollout, Args(**shared, entropy_gamma=gamma, entropy_gae_lambda=lam))
     rewards, values = rollout.rewards - tau * rollout.log_probs, rollout.values @ [1, tau]
     one_critic = rollout._replace(values=values[..., None])
-    baseline, _ = ppo_baseline.ppo_advantages(one_critic, ppo_baseline.Args(**shared))
+    baseline, _ = soft_advantages(
+        one_critic, ppo_baseline.Args(**shared), ppo_baseline.ppo_advantages
+    )
     for t, n in np.argwhere(real):
         expected = brute_force(rollout, rewards, values, gamma, lam, t, n)
         assert [soft[t, n], baseline[t, n]] == pytest.approx([expected, expected])
@@ -130,16 +149,18 @@ def test_theorem_1_on_every_trajectory_of_a_tabular_mdp(gamma, gamma_h, lam, lam
     (estimate,) = torch.autograd.grad((log_probs * torch.tensor(chance * weighted)).sum(), logits)
     assert chance.sum() == pytest.approx(1)
     assert exact.abs().max() > 0.05
-    torch.testing.assert_close(estimate, exact)
+    torch.testing.assert_close(estimate, exact, atol=1e-6, rtol=0)  # advantages are float32
 
 
 @given(fractions, fractions, st.floats(1, 1000), st.integers(0, 999))
 def test_schedules_stay_in_range_and_are_off_by_default(tau, gamma, growth, step):
     args = Args(total_timesteps=1000, tau=tau, gamma=gamma)
-    assert scheduled(args, step) == args
-    args.anneal_tau, args.horizon_growth = True, growth
+    constant = {"learning_rate": 5e-5, "tau": tau, "gamma": gamma}
+    assert scheduled(args, step) == constant
+    args.anneal_lr, args.anneal_tau, args.horizon_growth = True, True, growth
     first, now, later, last = (scheduled(args, s) for s in (0, step, step + 1, 1000))
-    assert first == args
-    assert tau >= now.tau >= later.tau >= last.tau == 0
-    assert gamma <= now.gamma <= later.gamma <= last.gamma <= 1
-    assert (1 - last.gamma) * growth == pytest.approx(1 - gamma, abs=1e-9)
+    assert first == constant
+    assert now["learning_rate"] == pytest.approx(5e-8 * (1000 - step))
+    assert tau >= now["tau"] >= later["tau"] >= last["tau"] == 0
+    assert gamma <= now["gamma"] <= later["gamma"] <= last["gamma"] <= 1
+    assert (1 - last["gamma"]) * growth == pytest.approx(1 - gamma, abs=1e-9)

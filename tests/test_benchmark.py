@@ -1,13 +1,12 @@
 """The benchmark's arithmetic and wiring. Nothing here depends on how fast the machine is."""
 
-import importlib
 import json
 
 import numpy as np
 import pytest
 
 import benchmark
-import peers
+from eapo_tools import peers
 from support import COMMON, EAPO, over, rows
 from toy_envs import scripted
 
@@ -43,19 +42,11 @@ def test_each_peer_takes_the_scripts_flags(experiment, peer, tmp_path, monkeypat
 
 
 def test_a_case_runs_through_the_real_command_lines(tmp_path, monkeypatch, capsys):
-    case = benchmark.Case(f"eapo_continuous {COMMON} {EAPO.flags}", row=16, thorough=True)
+    case = benchmark.Case(f"eapo_continuous {COMMON} {EAPO.flags}", thorough=True)
     monkeypatch.setattr(benchmark, "CASES", {"ant": case})
-    benchmark.main(benchmark.Args(rows=2, out=tmp_path / "speed.json"))
+    benchmark.main(["--rows", "2", "--sb3-threads", "1", "--out", "speed.json"])
     ours, _, sb3, _ = json.loads((tmp_path / "speed.json").read_text())["results"]
     assert sb3["ours ÷ this"] == pytest.approx(ours["steps/s"] / sb3["steps/s"])
+    assert ours["rows"] == sb3["rows"] == 2
     assert ours["RAM GB"] > 0.1 and ours["evaluation s"] and ours["resume s"]
-    assert "| ant | simulator |" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", benchmark.CASES)
-def test_each_case_knows_how_long_its_rows_are(name):
-    script_name, *flags = benchmark.CASES[name].command.split()
-    script = importlib.import_module(script_name)
-    args = script.parse_args(flags)
-    row = script.STEPS_PER_ROW if name == "sac" else args.num_envs * args.num_steps
-    assert benchmark.CASES[name].row == row
+    assert "| ant | sb3 on 1 |" in capsys.readouterr().out

@@ -1,52 +1,59 @@
 """The scripts repeat each other exactly, and stand alone."""
 
 import ast
-import itertools
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-import eapo_continuous
-import eapo_procgen
-from support import SCRIPTS
+import sync
+from eapo_tools import scripts
+from support import ROOT, SCRIPTS
 
-THE_EXPERIMENT_ITSELF = {"Args", "Agent", "main"}  # Agent is only an alias, for annotations
 LIBRARIES = {"torch", "gymnasium", "envpool", "tyro", "wandb", "numpy", "tqdm", "PIL"}
 
 
-def definitions(script):
-    text, found = Path(script.__file__).read_text(), {}
-    for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
-            name = node.targets[0].id if isinstance(node, ast.Assign) else node.name
-            start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            found[name] = text.splitlines()[start - 1 : node.end_lineno]
-    return found
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripts, "FOLDER", tmp_path)
+    return {name: Path(shutil.copy(ROOT / f"{name}.py", tmp_path)) for name in scripts.NAMES}
 
 
-@pytest.mark.parametrize(
-    "pair",
-    list(itertools.combinations(SCRIPTS, 2)),
-    ids=lambda pair: "-".join(s.__name__ for s in pair),
-)
-def test_definitions_that_share_a_name_share_their_text(pair):
-    first, second = map(definitions, pair)
-    shared = first.keys() & second.keys() - THE_EXPERIMENT_ITSELF
-    assert {"Run", "Evaluator", "graphed"} <= shared
-    for name in sorted(shared):
-        assert first[name] == second[name], name
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
 
-def test_both_eapo_scripts_have_the_same_method():
-    shared = definitions(eapo_continuous).keys() & definitions(eapo_procgen).keys()
-    assert {"PopArt", "gae", "soft_advantages", "eapo_loss", "update"} <= shared
+def test_sync_copies_an_edit_to_the_tail_and_leaves_the_methods(clone):
+    assert [script.__name__ for script in SCRIPTS] == scripts.NAMES
+    sync.main(["--check"])
+    before = {path: path.read_text() for path in clone.values()}
+    edit(clone["eapo_continuous"], "def cli()", "def edited()")
+    with pytest.raises(SystemExit, match=r"sac_baseline\.py: its tail differs"):
+        sync.main(["--check"])
+    assert "def cli()" in clone["sac_baseline"].read_text()
+    sync.main([])
+    for path, text in before.items():
+        assert path.read_text() == text.replace("def cli()", "def edited()")
+
+
+def test_sync_names_a_definition_that_two_methods_write_differently(clone):
+    edit(clone["ppo_baseline"], "deltas = rewards +", "deltas = 2 * rewards +")
+    with pytest.raises(SystemExit, match=r"ppo_baseline\.py: gae differs"):
+        sync.main([])
+
+
+def test_the_method_comes_first_and_ends_by_line_450():
+    for script in SCRIPTS:
+        method = ast.parse(scripts.split(Path(script.__file__).read_text())[0])
+        assert method.body[-1].name == "main"
+        assert script is not SCRIPTS[0] or method.body[-1].end_lineno <= 450
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_imports_only_its_libraries_and_has_every_run_flag(script):
+def test_a_script_imports_only_its_libraries(script):
     nodes = list(ast.walk(ast.parse(Path(script.__file__).read_text())))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     assert {module.split(".")[0] for module in modules} - sys.stdlib_module_names == LIBRARIES
-    assert script.RUN_FLAGS - {"bf16"} <= vars(script.Args()).keys()

@@ -1,48 +1,68 @@
 """The manual's examples and names match the code."""
 
-import importlib
 import re
 import shlex
+from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 
 import sweep
-from support import EAPO, ROOT, SCRIPTS, config
+from support import EAPO, ROOT, SCRIPTS, build, checkpoint, config, edited_copy, flat, rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_copy_and_modify_example_works(tmp_path, monkeypatch):
-    source = (ROOT / "eapo_continuous.py").read_text()
-    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/modifying.md").read_text(), re.S):
+def worked_example(heading):
+    """A copy of the script with the diffs under that heading of docs/modifying.md."""
+    section = (ROOT / "docs/modifying.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    edits = []
+    for diff in re.findall(r"```diff\n(.*?)```", section, re.S):
         lines = diff.splitlines(keepends=True)
-        before = "".join(line[1:] for line in lines if line[0] != "+")
-        assert source.count(before) == 1
-        source = source.replace(before, "".join(line[1:] for line in lines))
-    (tmp_path / "centred.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    centred = importlib.import_module("centred")
-
-    never = np.zeros((3, 1), bool)
-    rollout = centred.Rollout(never * 0.0, never, never, np.full((3, 1), -2.0), np.zeros((4, 1, 2)))
-    assert not centred.soft_advantages(rollout, centred.Args())[0].any()
-    assert centred.soft_advantages(rollout, centred.Args(centre_entropy=False))[0].all()
-    saved = config(EAPO._replace(script=centred).train(tmp_path / "run"))
-    assert "centre_entropy" in saved["settings"] and saved["args"]["exp_name"] == "centred"
+        edits.append(["".join(x[1:] for x in lines if x[0] != other) for other in "+-"])
+    return edited_copy(EAPO, "example", *edits), len(edits)
 
 
-def test_a_copy_with_tuple_and_path_flags_resumes_and_evaluates(tmp_path, monkeypatch, capsys):
-    added = '    sizes: tuple[int, ...] = (1, 2)\n    data: Path = Path("a")\n    # PPO\n'
-    source = (ROOT / "eapo_continuous.py").read_text().replace("    # PPO\n", added)
-    (tmp_path / "flagged.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    copy = EAPO._replace(script=importlib.import_module("flagged"))
-    for steps in 16, 32:
-        copy.train("run", "--sizes", 3, 4, "--total-timesteps", steps)
-    copy.script.main(["--run-dir", "run", "--evaluate"])
-    assert '"global_step": 32' in capsys.readouterr().out
-    assert "--sizes was [3, 4], now [1, 2]" in copy.refusal("run")
+def test_the_example_of_a_new_flag_works(tmp_path):
+    copy, _ = worked_example("Add a flag")
+    never, real = torch.zeros(3, 1, dtype=torch.bool), torch.tensor([[True], [True], [False]])
+    rollout = copy.script.Batch(rewards=never * 0.0, terminated=never, truncated=never, real=real)
+    rollout.log_probs = torch.tensor([[-2.0], [-4.0], [-99.0]])
+    rollout.values = rollout.next_values = torch.zeros(3, 1, 2)
+    for centre, expected in (True, [-1, 1]), (False, [2, 4]):
+        args = copy.script.Args(tau=1, entropy_gamma=0, centre_entropy=centre)
+        assert copy.script.soft_advantages(rollout, args)["advantages"][:2, 0].tolist() == expected
+    saved = config(copy.train(tmp_path / "run"))
+    assert "centre_entropy" in saved["settings"] and saved["args"]["exp_name"] == "example"
+
+
+def test_the_example_of_a_stored_quantity_takes_two_edits(tmp_path):
+    copy, edits = worked_example("Store one more quantity")
+    agent, loss_fn, rollout = build(copy, args := copy.args())
+    before, terms = loss_fn(agent, flat(rollout), args)
+    assert edits == 2 and terms["drift"] == pytest.approx(0, abs=1e-10)
+    rollout.means += 0.5  # in each of Hopper's three dimensions
+    after, terms = loss_fn(agent, flat(rollout), args)
+    assert [terms["drift"].item(), (after - before).item()] == pytest.approx(
+        [0.75, 0.075], rel=1e-4
+    )
+    assert rows(copy.train(tmp_path / "run"))[-1]["losses/drift"] > 0
+
+
+def test_the_example_of_a_wrapper_works(tmp_path):
+    copy, _ = worked_example("Wrap the environment")
+    folder = copy.train(tmp_path / "run", "--env-id", "Pendulum-v1")
+    assert checkpoint(folder)["agent"]["obs_norm.mean"].shape == (4 * 3,)
+
+
+def test_a_copy_with_tuple_and_path_flags_resumes_and_evaluates():
+    added = '    sizes: tuple[int, ...] = (1, 2)\n    data: Path = Path("a")\n'
+    copy = edited_copy(EAPO, "flagged", ("    # PPO\n", added))
+    copy.train("run", "--sizes", 3, 4, "--data", "b", "--total-timesteps", 16)
+    copy.train("run", "--total-timesteps", 32)
+    args = copy.args("--run-dir", "run")
+    assert (args.sizes, args.data, copy.evaluate("run")["global_step"]) == ((3, 4), Path("b"), 32)
+    assert "--sizes was [3, 4], now [5]" in copy.refusal("run", "--sizes", 5)
 
 
 def test_each_equation_names_a_real_function():

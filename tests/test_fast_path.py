@@ -6,8 +6,6 @@ a compiler that traces but generates no code.
 
 import copy
 import itertools
-import json
-from functools import partial
 
 import pytest
 import torch
@@ -21,13 +19,20 @@ from support import (
     SCRIPTS,
     build,
     checkpoint,
+    edited_copy,
     every_experiment,
+    make_agent,
     over,
     rows,
     same_weights,
 )
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def compile_anywhere(function, args):
+    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": False}
+    return torch.compile(function, disable=not args.job.compile, **options)
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=needs_gpu)])
@@ -38,20 +43,9 @@ def device(request, monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # it rounds by kernel
         return "--cuda"
     graph_emulator.install(monkeypatch)
-    monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
-    )
     for script in SCRIPTS:
-
-        def parse_args(argv, parse=script.parse_args):
-            args = parse(argv)
-            args.compile, args.cudagraphs = (
-                "--no-compile" not in argv,
-                "--no-cudagraphs" not in argv,
-            )
-            return args
-
-        monkeypatch.setattr(script, "parse_args", parse_args)
+        monkeypatch.setattr(script.Job, "graphs", property(lambda job: job.cudagraphs))
+        monkeypatch.setattr(script, "compiled", compile_anywhere)
     return "--no-cuda"
 
 
@@ -63,16 +57,18 @@ def weights(module):
     return torch.cat([p.detach().flatten() for p in module.parameters()])
 
 
-def assert_same_movement(movements):
+def assert_same_movement(movements, device):
+    """Only a GPU's compiler changes the kernels, and Adam magnifies their rounding."""
+    tolerance = 0.1 if device == "--cuda" else 1e-3
     for movement in movements[1:]:
-        assert (movement - movements[0]).norm() < 0.1 * movements[0].norm()
+        assert (movement - movements[0]).norm() < tolerance * movements[0].norm()
 
 
 @over("eapo", "eapo_procgen", "ppo")
 def test_all_four_combinations_give_the_eager_update(experiment, device):
     script, movements = experiment.script, []
     precision = [] if experiment is EAPO else ["--no-bf16"]
-    start, loss_fn, batch, _ = build(experiment, experiment.args(device, *EAGER, *precision))
+    start, loss_fn, batch = build(experiment, experiment.args(device, *EAGER, *precision))
     for flags in COMBINATIONS:
         args, agent = experiment.args(device, *flags, *precision), copy.deepcopy(start)
         optimizer = script.make_adam(agent.parameters(), 1e-4, 1e-5, args)
@@ -81,7 +77,7 @@ def test_all_four_combinations_give_the_eager_update(experiment, device):
             agent.critic_head.update(batch.targets[batch.real] + i)
             step(torch.arange(i, i + 8, device=batch.real.device))
         movements.append(weights(agent) - weights(start))
-    assert_same_movement(movements)
+    assert_same_movement(movements, device)
 
 
 @inductor_config.patch(fallback_random=True)  # compiled code then draws the eager noise
@@ -90,11 +86,8 @@ def test_all_four_combinations_give_the_eager_sac_update(device):
     for flags in COMBINATIONS:
         args = SAC.args(device, *flags)
         sac.set_up_torch(args)
-        envs = sac.make_continuous_envs(args, [0])
-        agent, buffer = (
-            sac.SacAgent(envs, args).to(sac.get_device(args)),
-            sac.ReplayBuffer(envs, args),
-        )
+        agent, task = make_agent(sac, args), sac.make_continuous_envs(args, [0]).task
+        buffer = sac.ReplayBuffer(task, args)
         buffer.rows.normal_()
         before = weights(agent)
         cycle = sac.make_update_cycle(agent, sac.make_sac_optimizers(agent, args), buffer, args)
@@ -102,7 +95,7 @@ def test_all_four_combinations_give_the_eager_sac_update(device):
             buffer.size.fill_(1 + 20 * i)
             cycle()
         movements.append(weights(agent) - before)
-    assert_same_movement(movements)
+    assert_same_movement(movements, device)
 
 
 @every_experiment
@@ -121,16 +114,18 @@ def test_a_whole_graphed_run_equals_the_eager_run(experiment, device, tmp_path):
 @pytest.mark.parametrize("resumed", [False, True])
 def test_the_learning_rate_is_not_frozen_into_the_graph(resumed, device, tmp_path):
     script, args = EAPO.script, EAPO.args(device, "--no-compile", "--anneal-lr")
-    agent, loss_fn, batch, _ = build(EAPO, args)
+    agent, loss_fn, batch = build(EAPO, args)
     optimizer = script.make_adam(agent.parameters(), 1e-3, 1e-5, args)
     step = script.make_gradient_step(loss_fn, agent, optimizer, batch, args)
     if resumed:  # from a checkpoint that was written on the CPU, with no graphs
         folder = EAPO.train(tmp_path / "run", *EAGER)
         script.load_checkpoint(folder, {"agent": agent, "optimizer": optimizer})
     script.update(step, args)
-    for global_step, moves in (args.total_timesteps, False), (0, True):
+    for rate, moves in (0, False), (1e-3, True):
         before = weights(agent)
-        script.set_learning_rate(optimizer, global_step, args)
+        script.set_learning_rate(
+            optimizer, torch.tensor(rate, dtype=torch.float64, device=args.job.device)
+        )
         script.update(step, args)
         assert torch.equal(weights(agent), before) != moves
 
@@ -138,15 +133,16 @@ def test_the_learning_rate_is_not_frozen_into_the_graph(resumed, device, tmp_pat
 @over("eapo", "eapo_procgen")
 def test_sampling_noise_is_not_frozen_into_the_graph(experiment, device):
     script, args = experiment.script, experiment.args(device)
-    agent, _, batch, _ = build(experiment, experiment.args(device, *EAGER))
+    agent, _, batch = build(experiment, experiment.args(device, *EAGER))
     act, obs = script.make_actor(script.compiled(agent.act, args), args), batch.obs[0, :1].cpu()
-    samples = torch.stack([act(obs)[1].cpu().clone() for _ in range(304)][4:]).float()
+    samples = torch.stack([act(obs)["env_actions"].cpu().clone() for _ in range(304)][4:]).float()
     expected = torch.e**-2 if experiment is EAPO else (15**2 - 1) / 12  # uniform over 15 actions
     assert samples.var(0).mean().item() == pytest.approx(expected, rel=0.2)
 
 
 def test_the_emulator_freezes_what_a_real_graph_would(monkeypatch):
     graph_emulator.install(monkeypatch)
+    monkeypatch.setattr(EAPO.script.Job, "graphs", True)
     args, total, floats = EAPO.script.Args(), torch.zeros(()), itertools.count(1)
     add = EAPO.script.graphed(lambda: total.add_(next(floats)), args)
     assert [add().item() for _ in range(6)] == [1, 3, 6, 10, 14, 18]
@@ -157,13 +153,35 @@ def test_the_emulator_freezes_what_a_real_graph_would(monkeypatch):
 
 @needs_gpu
 @every_experiment
-def test_default_cuda_runs_repeat_resume_and_open_on_the_cpu(experiment, tmp_path, capsys):
-    for name, steps in itertools.product("ab", [48, 96]):
+def test_default_cuda_runs_repeat_resume_and_open_on_the_cpu(experiment, tmp_path):
+    """With 32 environments: two pools, compiled and graphed."""
+    flags = ["--cuda", "--num-envs", 32, "--num-evals", 2]
+    for name, steps in itertools.product("ab", [768, 1536]):
         torch.compiler.reset()
-        experiment.train(tmp_path / name, "--cuda", "--num-evals", 2, "--total-timesteps", steps)
+        experiment.train(tmp_path / name, *flags, "--total-timesteps", steps)
     assert same_weights(tmp_path / "a", tmp_path / "b")
-    experiment.script.main(["--run-dir", str(tmp_path / "a"), "--evaluate", "--no-cuda"])
-    assert (
-        json.loads(capsys.readouterr().out)["global_step"]
-        == rows(tmp_path / "a")[-1]["global_step"]
+    scores = experiment.evaluate(tmp_path / "a", "--no-cuda")
+    assert scores["global_step"] == rows(tmp_path / "a")[-1]["global_step"]
+
+
+@needs_gpu
+def test_the_default_cuda_configuration_learns(tmp_path, monkeypatch):
+    torch.compiler.reset()
+    pools, collect = set(), EAPO.script.collect_rollout
+    monkeypatch.setattr(
+        EAPO.script, "collect_rollout", lambda p, *rest: pools.add(len(p)) or collect(p, *rest)
     )
+    flags = "--env-id InvertedPendulum-v4 --preset tuned --total-timesteps 2e5 --num-evals 1"
+    scores = EAPO.script.main([*flags.split(), "--run-dir", "run"])
+    assert pools == {2}
+    assert rows(tmp_path / "run")[0]["charts/episodic_return"] < 30
+    assert scores["eval/episodic_return"] > 900
+
+
+def test_a_scheduled_flag_is_not_frozen_into_the_graph(device, tmp_path):
+    logged = '    terms["tau"] = args.tau.float()\n    critic_loss ='
+    copy = edited_copy(EAPO, "logs_tau", ("    critic_loss =", logged))
+    if device != "--cuda":
+        copy.script.Job.graphs, copy.script.compiled = True, compile_anywhere
+    log = rows(copy.train(tmp_path / "run", device, "--tau", 0.3, "--anneal-tau"))
+    assert [row["losses/tau"] for row in log] == pytest.approx([0.3, 0.2, 0.1])

@@ -19,6 +19,8 @@ from support import (
     every_experiment,
     on_policy,
     over,
+    rows,
+    run,
 )
 
 TABLE_2 = {  # MuJoCo, Procgen
@@ -92,10 +94,13 @@ def test_a_given_flag_beats_the_task_and_the_preset():
 
 @on_policy
 def test_the_tuned_preset_trains(experiment, tmp_path):
-    paper, tuned = (
-        experiment.train(tmp_path / name, "--preset", name) for name in ("paper", "tuned")
-    )
-    assert (paper / "checkpoint.pt").stat().st_size != (tuned / "checkpoint.pt").stat().st_size
+    weights = checkpoint(experiment.train(tmp_path / "run", "--preset", "tuned"))["agent"]
+    if "hidden.weight" in weights:  # twice 32 channels, averaged over space
+        assert weights["hidden.weight"].shape == (256, 64)
+    else:
+        assert weights["squash.radius"].tolist() == [1, 1, 1]
+        rates = [row["charts/learning_rate"] for row in rows(tmp_path / "run")]
+        assert rates == pytest.approx([4e-4, 4e-4 * 2 / 3, 4e-4 / 3])
 
 
 @pytest.mark.parametrize("typed", ["1e7", "10_000_000", "10,000,000", "1.0E7"])
@@ -107,19 +112,42 @@ def test_counts_as_people_type_them(typed):
 @every_experiment
 @pytest.mark.parametrize(
     "flag",
-    ["--tau=-1", "--tau=nan", "--gamma=1.5", "--num-envs=0", "--seed=1.5", "--num-threads=-1"],
+    [
+        *("--gamma=-1", "--gamma=nan", "--gamma=1.5", "--num-envs=0", "--num-threads=-1"),
+        *("--seed=1.5", "--seed=1,2,3", "--seed=1e30", "--total-timesteps=64,64"),
+        *("--eval-episodes=1e9", "--num-envs=1e6", "--checkpoint-seconds=inf"),
+        *("--env-kwargs=g=9", "--env-kwargs=[1]", "--env-kwargs=[]"),
+    ],
 )
-def test_a_value_out_of_range_is_refused_by_name(experiment, flag, tmp_path, capsys):
-    experiment.refusal(tmp_path / "run", flag)
-    message, (name, value) = capsys.readouterr().err, flag.split("=")
-    assert name in message and f"{value} is not" in message
+def test_a_value_out_of_range_is_refused_by_name(experiment, flag, tmp_path):
+    assert experiment.refusal(tmp_path / "run", flag).startswith(flag.replace("=", " ", 1))
     assert not (tmp_path / "run").exists()
 
 
+def test_the_command_line_shows_a_refusal_in_one_line():
+    result = run(EAPO.command("--actor-width", "1e6"))
+    assert result.returncode == 1
+    assert result.stderr == "error: --actor-width 1e6 is not a whole number from 1 to 32,768\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("--anneal_lr=True --cuda False", (True, False)),
+        ("--anneal-lr true --cuda=0", (True, False)),
+        ("--anneal-lr --no-cuda", (True, False)),
+        ("--preset tuned --anneal_lr=False --cuda True", (False, True)),
+        ("--preset tuned --no-anneal-lr --cuda", (False, True)),
+    ],
+)
+def test_switches_as_people_and_wandb_type_them(typed, expected):
+    args = eapo_continuous.parse_args([*typed.split(), "--exp-name", "false"])
+    assert (args.anneal_lr, args.job.cuda, args.exp_name) == (*expected, "false")
+
+
 @on_policy
-def test_a_horizon_cannot_shrink(experiment, tmp_path, capsys):
-    experiment.refusal(tmp_path / "run", "--horizon-growth", 0.5)
-    assert "0.5 is not 1 or more" in capsys.readouterr().err
+def test_a_horizon_cannot_shrink(experiment, tmp_path):
+    assert "0.5 is not 1 or more" in experiment.refusal(tmp_path / "run", "--horizon-growth", 0.5)
 
 
 @continuous
@@ -128,7 +156,7 @@ def test_a_horizon_cannot_shrink(experiment, tmp_path, capsys):
     [
         ("HalfCheeta-v4", "HalfCheetah-v4"),
         ("CartPole-v1", "Discrete actions"),
-        ("toy_envs:Camera-v0", "(8, 8, 3)"),
+        ("toy_envs:Ragged-v0", "cannot flatten"),
         ("no_such_module:Task-v0", "no_such_module"),
         ("toy_envs:Peek-v0", "Peak"),
     ],
@@ -143,16 +171,22 @@ def test_an_unusable_task_is_refused_with_the_cause(experiment, env_id, cause, t
     [
         (EAPO, "--num-minibatches 3", "does not divide"),
         (EAPO, "--num-minibatches 16", "one sample"),
-        (EAPO, "--num-envs 1e12", "GB buffer"),
+        (EAPO, "--num-steps 1e12", "--num-steps x --num-envs needs"),
         (EAPO, "--env-id toy_envs:TwoSteps-v0 --squash", "finite bounds"),
         (EAPO, "--env-id toy_envs:Peak-v0 --capture-video", "--capture-video"),
         (EAPO, "--evaluate", "config.json"),
-        (EAPO_PROCGEN, "--num-steps 1e9", "GB buffer"),
+        (EAPO, "--init-from absent", "absent has no readable"),
+        (EAPO, "--deterministic", "needs --evaluate"),
+        (EAPO, "--tau -1", "--tau -1 is not 0 or more"),
+        (EAPO, "--env-id StarPilot", "eapo_procgen.py"),
+        (EAPO, '--env-id CheetahRun-v1 --env-kwargs {"typo":1}', "typo"),
+        (EAPO, '--env-id Pendulum-v1 --env-kwargs {"typo":1}', "typo"),
+        (EAPO_PROCGEN, "--num-steps 1e9", "GB of"),
         (EAPO_PROCGEN, "--env-id starpilt", "Try: starpilot"),
         (EAPO_PROCGEN, "--env-id MazeEasy-v0 --distribution-mode hard", "contradicts"),
         (EAPO_PROCGEN, "--env-id bigfish --distribution-mode memory", "has no"),
         (PPO, "--num-levels 500", "--num-levels does not apply"),
-        (SAC, "--buffer-size 1e13", "GB buffer"),
+        (SAC, "--buffer-size 1e13", "--buffer-size needs"),
         (SAC, "--env-id toy_envs:TwoSteps-v0", "finite bounds"),
     ],
 )
@@ -186,7 +220,7 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(experiment, damage,
 
 
 def test_a_missing_renderer_is_refused_with_the_install_command(tmp_path, monkeypatch):
-    monkeypatch.setattr("ctypes.CDLL", lambda name: SimpleNamespace(mallopt=lambda *_: 1))
+    monkeypatch.setattr(eapo_continuous, "LIBC", SimpleNamespace())
     assert "apt-get install libegl1" in EAPO.refusal(tmp_path / "run", "--capture-video")
     assert not (tmp_path / "run").exists()
 

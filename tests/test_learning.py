@@ -8,18 +8,14 @@ import pytest
 import torch
 
 import toy_envs
-from support import EAPO, SAC, checkpoint, over, rows
+from eapo_tools.policy import load_policy
+from support import EAPO, SAC, checkpoint, make_agent, over, rows
 
 SMALL = "--actor-width 32 --critic-width 32 --num-envs 16 --num-steps 64 --update-epochs 4"
 
 
 def trained_agent(experiment, folder, flags):
-    args = experiment.args(*flags.split())
-    envs = experiment.script.make_continuous_envs(args, [0])
-    script = experiment.script
-    agent = (
-        script.SacAgent(envs, args) if experiment is SAC else script.GaussianAgent(envs, args, 2)
-    )
+    agent = make_agent(experiment.script, experiment.args(*flags.split()))
     agent.load_state_dict(checkpoint(experiment.train(folder, *flags.split()))["agent"])
     return agent.requires_grad_(False)
 
@@ -61,12 +57,10 @@ def test_it_learns_within_bounds_that_exclude_zero(experiment, tmp_path):
 
 @over("eapo_procgen", "ppo_procgen")
 def test_the_cnn_learns_an_image_task(experiment, tmp_path, monkeypatch):
-    def make_envs(args, seeds, unseen=False):
-        envs = gym.vector.SyncVectorEnv([toy_envs.Colours] * len(seeds))
-        envs.reset(seed=seeds)
-        return envs
+    def make_vector_env(args, seeds, **options):
+        return gym.vector.SyncVectorEnv([toy_envs.Colours] * len(seeds))
 
-    monkeypatch.setattr(experiment.script, "make_procgen_envs", make_envs)
+    monkeypatch.setattr(experiment.script, "make_vector_env", make_vector_env)
     flags = "--num-envs 16 --num-steps 10 --total-timesteps 8000 --num-evals 1 --eval-episodes 50"
     log = rows(experiment.train(tmp_path / "run", *flags.split()))
     assert log[0]["charts/episodic_return"] < 2
@@ -78,7 +72,7 @@ def test_sac_approaches_the_boltzmann_policy(alpha, tmp_path):
     flags = f"--env-id toy_envs:Peak-v0 --alpha {alpha} --no-autotune --learning-starts 500"
     flags += " --actor-width 32 --critic-width 64 --batch-size 128 --buffer-size 3000"
     flags += " --q-lr 5e-3 --policy-lr 1e-3 --total-timesteps 2000"
-    samples, _ = trained_agent(SAC, tmp_path / "run", flags).act(torch.zeros(20_000, 2))
+    samples = load_policy(SAC.train(tmp_path / "run", *flags.split()), True)(torch.zeros(20_000, 2))
     grid = np.linspace(10, 16, 2001)
     exact = np.exp(-((grid - 12) ** 2) / alpha).cumsum()
     learnt = np.searchsorted(np.sort(samples[:, 0]), grid) / len(samples)

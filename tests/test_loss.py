@@ -6,19 +6,31 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import Logger
 
-import peers
-from support import EAPO, EAPO_PROCGEN, PPO, PPO_PROCGEN, build, flat, on_policy, over, rows
+from eapo_tools import peers
+from support import (
+    EAPO,
+    EAPO_PROCGEN,
+    PPO,
+    PPO_PROCGEN,
+    build,
+    changed,
+    flat,
+    make_envs,
+    on_policy,
+    over,
+    rows,
+)
 
 
 @pytest.mark.parametrize("pair", [(EAPO, PPO), (EAPO_PROCGEN, PPO_PROCGEN)], ids=["mlp", "cnn"])
 def test_eapo_without_entropy_takes_ppos_step(pair):
     eapo, ppo = pair
-    extra = ["--no-bf16"] if ppo is PPO_PROCGEN else ["--num-steps", "64"]
+    extra = ["--no-bf16"] if ppo is PPO_PROCGEN else ["--num-steps", "64", "--no-bf16"]
     eapo_args, ppo_args = (
         eapo.args("--tau", 0, "--entropy-critic-coef", 0, *extra),
         ppo.args(*extra),
     )
-    two, eapo_loss, batch, rollout = build(eapo, eapo_args)
+    two, eapo_loss, batch = build(eapo, eapo_args)
     one, ppo_loss, *_ = build(ppo, ppo_args)
 
     def first_head(agent):
@@ -26,11 +38,8 @@ def test_eapo_without_entropy_takes_ppos_step(pair):
 
     one.load_state_dict(first_head(two))
     start = one.actor_head.weight.clone()
-    single = rollout._replace(values=rollout.values[..., :1])
-    advantages, targets = (
-        torch.tensor(x).float() for x in ppo.script.ppo_advantages(single, ppo_args)
-    )
-    ppo_batch = batch._replace(advantages=advantages, targets=targets)
+    single = changed(batch, values=batch.values[..., :1], next_values=batch.next_values[..., :1])
+    ppo_batch = changed(single, **ppo.script.ppo_advantages(single, ppo_args))
     for script, args, agent, loss, data in [
         (eapo.script, eapo_args, two, eapo_loss, batch),
         (ppo.script, ppo_args, one, ppo_loss, ppo_batch),
@@ -49,7 +58,7 @@ def test_the_baseline_agrees_with_stable_baselines3(experiment, tmp_path):
     """Its PPO.train, with its own distributions, runs on our networks' raw outputs."""
     script = experiment.script
     args = experiment.args("--ent-coef", 0.01, "--no-bf16", "--num-envs", 1, "--num-steps", 16)
-    agent, loss_fn, batch, _ = build(experiment, args)
+    agent, loss_fn, batch = build(experiment, args)
     batch = flat(batch)
     batch.real.fill_(True)
     batch.log_probs.add_(0.2 * torch.randn(16))
@@ -57,8 +66,7 @@ def test_the_baseline_agrees_with_stable_baselines3(experiment, tmp_path):
     gradients = torch.autograd.grad(loss, list(agent.parameters()))
     assert 0 < terms["clipfrac"] < 1
 
-    make_envs = script.make_procgen_envs if args.procgen else script.make_continuous_envs
-    envs = peers.PoolAdapter(make_envs(args, [0]), peers.Stopwatch(tmp_path, 1))
+    envs = peers.PoolAdapter(make_envs(script, args, [0]).envs, peers.Stopwatch(tmp_path, 1))
     model = sb3.PPO(
         "MlpPolicy", envs, 0.0, n_steps=16, batch_size=16, n_epochs=1, clip_range=args.clip_coef,
         ent_coef=0.01, vf_coef=0.5, max_grad_norm=1e9, device="cpu",
@@ -95,15 +103,16 @@ def test_the_baseline_agrees_with_stable_baselines3(experiment, tmp_path):
 
 def test_the_eapo_loss_by_hand():
     args = EAPO.args("--no-norm-adv", "--vf-coef", 0.5, "--entropy-critic-coef", 0.1)
-    agent, loss_fn, batch, _ = build(EAPO, args)
-    batch = type(batch)(*(x[:2] for x in flat(batch)))
+    agent, loss_fn, batch = build(EAPO, args)
+    batch = flat(batch, 2)
     agent.critic_head.std[:] = torch.tensor([2.0, 10.0])
     with torch.no_grad():
-        log_probs, _, values = agent(batch.obs, batch.actions)
-    batch = batch._replace(
-        log_probs=log_probs - torch.tensor([2.0, 2.0]).log(),  # both ratios are 2
+        new = agent(batch.obs, batch.actions)
+    batch = changed(
+        batch,
+        log_probs=new["log_probs"] - torch.tensor([2.0, 2.0]).log(),  # both ratios are 2
         advantages=torch.tensor([1.0, -1.0]),
-        targets=values + torch.tensor([4.0, 30.0]),
+        targets=new["values"] + torch.tensor([4.0, 30.0]),
     )
     expected = -(1.15 - 2) / 2 + 0.5 * (2**2 + 0.1 * 3**2)
     assert loss_fn(agent, batch, args)[0].item() == pytest.approx(expected, rel=1e-5)
@@ -112,20 +121,20 @@ def test_the_eapo_loss_by_hand():
 @on_policy
 def test_the_rollout_is_on_policy(experiment):
     args = experiment.args()
-    agent, loss_fn, batch, _ = build(experiment, args)
+    agent, loss_fn, batch = build(experiment, args)
     assert loss_fn(agent, flat(batch), args)[1]["approx_kl"] < 1e-6
 
 
 @pytest.mark.parametrize("real_count", [0, 1, 5])
 def test_filler_steps_reach_neither_loss_nor_gradient(real_count):
-    args = EAPO.args()
-    agent, loss_fn, batch, _ = build(EAPO, args)
+    args = EAPO.args("--no-bf16")
+    agent, loss_fn, batch = build(EAPO, args)
     batch = flat(batch)
     batch.real[:] = torch.arange(16) < real_count
     for x in batch.advantages, batch.targets, batch.log_probs:
         x[real_count:] = -1e6
     results = []
-    for data in batch, type(batch)(*(x[:real_count] for x in batch)):
+    for data in batch, changed(batch, **{k: x[:real_count] for k, x in vars(batch).items()}):
         loss, terms = loss_fn(agent, data, args)
         results.append((terms, torch.autograd.grad(loss, list(agent.parameters()))))
         assert loss.isfinite()
@@ -134,7 +143,7 @@ def test_filler_steps_reach_neither_loss_nor_gradient(real_count):
 
 @over("eapo", "ppo")
 def test_filler_steps_do_not_reach_popart(experiment, tmp_path):
-    """Episodes last one step and start at an action of 10, which pays -4. A filler pays 0."""
+    """Episodes last one step, and pay less than 0. A filler pays 0."""
     flags = ["--env-id", "toy_envs:Peak-v0", "--popart-beta", 1, "--total-timesteps", 16]
     (row,) = rows(experiment.train(tmp_path / "run", *flags, "--tau", 0))
     assert row["charts/episodes"] == 8

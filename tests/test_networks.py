@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 import eapo_continuous as eapo
-from support import EAPO, EAPO_PROCGEN, build, flat
+from support import EAPO, EAPO_PROCGEN, build, flat, make_agent
 
 
 @given(st.integers(0, 2**32), st.floats(0.01, 1), st.sampled_from([0, 1000, -1000]))
@@ -53,7 +53,7 @@ def test_observation_statistics_are_those_of_all_the_data(sizes):
 
 def test_the_mujoco_networks_are_the_papers():
     args = eapo.parse_args(["--env-id", "Ant-v4", "--no-cuda"])
-    agent = eapo.GaussianAgent(eapo.make_continuous_envs(args, [0]), args, 2)
+    agent = make_agent(eapo, args)
     shapes = [tuple(p.shape) for p in agent.parameters() if p.ndim == 2]
     assert shapes == [(256, 27), (256, 256), (16, 256), (512, 27), (512, 512), (2, 512)]
     assert not agent.values(torch.randn(100, 27)).any()
@@ -74,7 +74,7 @@ def test_the_impala_network_has_its_published_size():
 @pytest.mark.parametrize("flags", [[], ["--squash"]])
 def test_extreme_sigma_keeps_the_loss_and_gradients_finite(raw, flags):
     args = EAPO.args(*flags)
-    agent, loss_fn, batch, _ = build(EAPO, args)
+    agent, loss_fn, batch = build(EAPO, args)
     agent.actor_head.bias.data[3:] = raw
     loss, terms = loss_fn(agent, flat(batch), args)
     loss.backward()
@@ -82,16 +82,17 @@ def test_extreme_sigma_keeps_the_loss_and_gradients_finite(raw, flags):
 
 
 def test_the_squashed_density_and_entropy_are_those_of_the_action_taken():
-    args = EAPO.args("--squash", "--env-id", "toy_envs:Peak-v0")
+    args = EAPO.args("--squash", "--env-id", "toy_envs:Peak-v0", "--no-scale-actions")
     agent, *_ = build(EAPO, args)
     agent.actor_head.bias.data[:] = torch.tensor([0.6, 0.0])
     obs = torch.zeros(100_000, 2)
-    taken, log_prob, stored, _ = agent.act(obs)
+    step = agent.act(obs)
+    taken, log_prob, stored = step["env_actions"], step["log_probs"], step["actions"]
     onto_bounds = [distributions.TanhTransform(), distributions.AffineTransform(13, 3)]
     reference = distributions.TransformedDistribution(agent.policy(obs), onto_bounds)
     torch.testing.assert_close(log_prob, reference.log_prob(taken)[:, 0], atol=5e-3, rtol=0)
 
-    entropies = agent(obs, stored.detach())[1].mean(), -log_prob.mean()
+    entropies = agent(obs, stored.detach())["entropy"].mean(), -log_prob.mean()
     assert entropies[0].item() == pytest.approx(entropies[1].item(), abs=0.01)
     ours, pathwise = (torch.autograd.grad(x, agent.actor_head.bias)[0] for x in entropies)
     torch.testing.assert_close(ours, pathwise, atol=1e-3, rtol=0)
@@ -103,7 +104,8 @@ def test_categorical_samples_follow_the_policy():
     agent.actor_head.bias.data[:] = torch.linspace(-2, 2, 15)
     reference = distributions.Categorical(logits=torch.linspace(-2, 2, 15))
     obs = torch.zeros(50_000, 256)
-    action, log_prob, _, _ = agent.act(obs)
+    step = agent.act(obs)
+    action, log_prob = step["actions"], step["log_probs"]
     torch.testing.assert_close(action.bincount() / len(obs), reference.probs, atol=0.007, rtol=0)
     torch.testing.assert_close(log_prob, reference.log_prob(action))
-    torch.testing.assert_close(agent(obs, action)[1][0], reference.entropy())
+    torch.testing.assert_close(agent(obs, action)["entropy"][0], reference.entropy())

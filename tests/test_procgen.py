@@ -1,5 +1,8 @@
 """Procgen's ids, levels and precision."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eapo_procgen as procgen
-import paper
-from support import EAPO_PROCGEN, build, flat, over, rows
+from eapo_tools import paper
+from support import EAPO_PROCGEN, build, flat, over, rows, run
 
 both_scripts = over("eapo_procgen", "ppo_procgen")
 
@@ -18,8 +21,8 @@ def test_every_game_steps_and_its_two_sets_of_levels_never_meet(game):
     args = EAPO_PROCGEN.args("--env-id", game)
     assert build(EAPO_PROCGEN, args)[2].obs.float().std() > 10
     levels = {}
-    for suite, make_envs in procgen.procgen_suites(args).items():
-        envs = make_envs(list(range(4)))
+    for suite, make_envs in procgen.procgen_suites().items():
+        envs = make_envs(args, list(range(4))).envs
         levels[suite] = np.concatenate([envs.reset()[1]["level_seed"] for _ in range(8)])
     assert (
         0 <= levels["eval_train"].min() <= levels["eval_train"].max() < 200 <= levels["eval"].min()
@@ -29,13 +32,13 @@ def test_every_game_steps_and_its_two_sets_of_levels_never_meet(game):
 
 @both_scripts
 def test_training_stays_on_the_training_levels(experiment, tmp_path, monkeypatch):
-    levels, real_send = set(), experiment.script.Episodes.send
+    levels, real_send = set(), experiment.script.Envs.send
 
     def send(self, actions):
         levels.update(self.envs.reset()[1]["level_seed"])
         return real_send(self, actions)
 
-    monkeypatch.setattr(experiment.script.Episodes, "send", send)
+    monkeypatch.setattr(experiment.script.Envs, "send", send)
     flags = ["--num-levels", 3, "--num-evals", 1, "--learning-rate", 0]
     last = rows(experiment.train(tmp_path / "run", *flags))[-1]
     assert levels == {0, 1, 2}
@@ -71,21 +74,22 @@ def test_a_missing_qt_gives_the_install_command(experiment, tmp_path, monkeypatc
 def test_bf16_follows_the_gpu(supported, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: supported)
-    assert procgen.parse_args([]).bf16 is supported
+    assert procgen.parse_args([]).job.autocast.args[2] is supported
 
 
 def test_a_bf16_trunk_has_float32_heads_and_nearly_the_float32_gradient():
     args = EAPO_PROCGEN.args("--no-bf16")
-    agent, loss_fn, batch, _ = build(EAPO_PROCGEN, args)
+    agent, loss_fn, batch = build(EAPO_PROCGEN, args)
     inner, gradients = [], []
     agent.cnn.register_forward_hook(lambda module, inputs, output: inner.append(output))
-    for agent.bf16 in False, True:
+    for enabled in False, True:
+        agent.low_precision = partial(torch.autocast, "cpu", torch.bfloat16, enabled)
         parts = torch.autograd.grad(loss_fn(agent, flat(batch), args)[0], list(agent.parameters()))
         gradients.append(torch.cat([part.flatten() for part in parts]))
     assert batch.obs.dtype == torch.uint8
     assert [x.dtype for x in inner] == [torch.float32, torch.bfloat16]
     assert inner[1].is_contiguous(memory_format=torch.channels_last)
-    assert {x.dtype for x in agent(batch.obs[0], batch.actions[0])} == {torch.float32}
+    assert {x.dtype for x in agent(batch.obs[0], batch.actions[0]).values()} == {torch.float32}
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
 
 
@@ -98,3 +102,13 @@ def test_the_folded_convolution_and_its_gradients_are_conv2ds(channels, height, 
     torch.testing.assert_close(ours, plain)
     gradients = (torch.autograd.grad(y.sin().sum(), [x, weight]) for y in (ours, plain))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("mode", ["easy", "hard", "extreme", "memory", "exploration"])
+def test_every_mode_trains_and_evaluates(mode):
+    """In a new process, since envpool aborts on levels that a mode does not have."""
+    game = "leaper" if mode == "extreme" else "maze"
+    flags = ["--env-id", game, "--distribution-mode", mode, "--num-evals", 1, "--run-dir", "run"]
+    result = run(EAPO_PROCGEN.command(*flags, "--total-timesteps", 16))
+    assert result.returncode == 0, result.stderr
+    assert rows(Path("run"))[-1]["eval/episodic_length"] > 0

@@ -11,11 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import export
-import paper
 import report
-import run_folders
-import scores
-import tables
+from eapo_tools import paper, run_folders, scores, tables
 from fake_runs import write_run
 from support import ROOT, contents
 
@@ -23,10 +20,15 @@ PAPER_FLAGS = [{"tau": 0.02}, {"tau": 0.005}, {"ent_coef": 0.01}, {"ent_coef": 0
 samples = st.lists(st.integers(-9, 9), min_size=1, max_size=7).map(np.array)
 
 
+def load(roots, ignore_source=False):
+    families, notes = run_folders.load(roots, ignore_source)
+    return families["mujoco"], notes
+
+
 def test_table_1s_means_give_its_normalised_scores(tmp_path):
     for (i, flags), game in itertools.product(enumerate(PAPER_FLAGS), paper.GAMES):
         write_run(tmp_path / "runs", f"m{3 - i}", game, 1, paper.TABLE_1[game][i][0], **flags)
-    report.main(report.Args())
+    report.main([])
     with (tmp_path / "report" / "table1.csv").open() as file:
         header, *body = csv.reader(file)
     assert [title[:2] for title in header[1:]] == ["m3", "Pa", "m2", "Pa", "m1", "Pa", "m0", "Pa"]
@@ -40,7 +42,7 @@ def test_table_1s_means_give_its_normalised_scores(tmp_path):
 def test_some_games_are_set_against_the_same_games_of_the_paper(tmp_path):
     write_run(tmp_path, "eapo", "maze", 1, 7.5)
     write_run(tmp_path, "eapo", "coinrun", 1, 10)
-    *_, some, everything = tables.table_1(run_folders.load([tmp_path])[1])
+    *_, some, everything = tables.table_1(run_folders.load([tmp_path])[0]["procgen"])
     assert some[:3] == ["Normalised, 2 games: coinrun, maze", "0.75", "0.48"]
     assert everything[:3] == ["Normalised, 16 games", "", "0.54"]
 
@@ -48,7 +50,7 @@ def test_some_games_are_set_against_the_same_games_of_the_paper(tmp_path):
 def test_curves_have_the_mean_and_standard_error_over_seeds(tmp_path):
     for seed, (score, rows) in enumerate([(10, 10), (20, 15), (60, 20)]):
         write_run(tmp_path, "eapo", "Ant-v4", seed, score, rows=rows)
-    runs = run_folders.load([tmp_path])[0]["eapo"]["Ant-v4"]
+    runs = load([tmp_path])[0]["eapo"]["Ant-v4"]
     for metric in run_folders.TEST, run_folders.TRAINING:
         curve = scores.mean_curve(runs, metric)
         assert curve.mean == pytest.approx(30 * curve.steps / 1000, rel=0.01)
@@ -64,7 +66,7 @@ def test_different_settings_are_never_averaged(tmp_path):
     write_run(tmp_path, "c", "Ant-v4", 2, 1, track=True)
     write_run(tmp_path, "c", "Hopper-v4", 1, 1, entropy_gamma=0.999)
     write_run(tmp_path, "c", "Hopper-v4", 1, 1, entropy_gamma=0.999, folder="rerun")
-    methods, _, notes = run_folders.load([tmp_path, tmp_path / "c"])
+    methods, notes = load([tmp_path, tmp_path / "c"])
     assert {name: [len(runs) for runs in tasks.values()] for name, tasks in methods.items()} == {
         "a [tau=0.05]": [1],
         "a [tau=0.1]": [1],
@@ -78,10 +80,10 @@ def test_different_settings_are_never_averaged(tmp_path):
 
 def test_an_edited_script_is_another_method(tmp_path, monkeypatch):
     write_run(tmp_path, "a", "Ant-v4", 1, 1)
-    monkeypatch.setattr("eapo_continuous.SOURCE", b"edited")
+    monkeypatch.setattr("eapo_continuous.METHOD", "edited")
     write_run(tmp_path, "a", "Ant-v4", 2, 1)
-    assert len(run_folders.load([tmp_path])[0]) == 2
-    assert list(run_folders.load([tmp_path], ignore_source=True)[0]) == ["a"]
+    assert len(load([tmp_path])[0]) == 2
+    assert list(load([tmp_path], ignore_source=True)[0]) == ["a"]
 
 
 def edit_config(folder, edit):
@@ -96,13 +98,13 @@ def edit_config(folder, edit):
 def test_an_extended_run_is_another_method_if_it_has_a_schedule(flags, tmp_path):
     _, extended = (write_run(tmp_path, "a", "Ant-v4", seed, 1, **flags) for seed in (1, 2))
     edit_config(extended, lambda config: config["totals"].insert(0, 500))
-    assert len(run_folders.load([tmp_path])[0]) == (2 if flags else 1)
+    assert len(load([tmp_path])[0]) == (2 if flags else 1)
 
 
 def test_a_run_without_a_schedule_flag_had_no_such_schedule(tmp_path):
     _, older = (write_run(tmp_path, "a", "Ant-v4", seed, 1) for seed in (1, 2))
     edit_config(older, lambda config: config["settings"].remove("horizon_growth"))
-    assert list(run_folders.load([tmp_path])[0]) == ["a"]
+    assert list(load([tmp_path])[0]) == ["a"]
 
 
 def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):
@@ -114,7 +116,7 @@ def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):
     logs[3].with_name("config.json").write_text("{")
     logs[4].write_text(text[:-9])
     logs[5].write_text("[]\n")
-    methods, _, notes = run_folders.load([tmp_path])
+    methods, notes = load([tmp_path])
     assert [run.seed for run in methods["a"]["Ant-v4"]] == [0]
     causes = ["unfinished", "line 1", "damaged", "no final evaluation", "damaged"]
     for note, log, cause in zip(notes, logs[1:], causes, strict=True):
@@ -124,9 +126,9 @@ def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):
 def test_the_same_input_gives_the_same_files_and_names_stay_text(tmp_path):
     for name, seed in itertools.product(["=1+1", "_$a^|<b>$"], [1, 2, 3]):
         write_run(tmp_path / "runs", name, "Ant-v4", seed, seed**2)
-    report.main(report.Args())
+    report.main([])
     first = contents(tmp_path / "report")
-    report.main(report.Args())
+    report.main([])
     assert contents(tmp_path / "report") == first
     assert r"| \_\$a^\|\<b\>\$ |" in (tmp_path / "report" / "report.md").read_text()
     assert "Ant-v4,'=1+1,1k,3," in (tmp_path / "report" / "mujoco_returns.csv").read_text()
@@ -136,7 +138,8 @@ def test_an_export_gives_the_same_curves_and_never_replaces_a_run(tmp_path):
     folder = write_run(tmp_path / "runs", "a", "maze", 1, 7, total=5000, rows=500)
     export.export(tmp_path / "runs", tmp_path / "small")
     full, small = (
-        run_folders.load([tmp_path / name])[1]["a"]["maze"][0] for name in ("runs", "small")
+        run_folders.load([tmp_path / name])[0]["procgen"]["a"]["maze"][0]
+        for name in ("runs", "small")
     )
     assert len(full.curves[run_folders.TRAINING]) == 50
     for metric, curve in full.curves.items():
@@ -149,7 +152,8 @@ def test_an_export_gives_the_same_curves_and_never_replaces_a_run(tmp_path):
 @pytest.mark.parametrize("eapo", ["eapo", "eapo_tuned"])  # these two share an exp_name
 def test_format_1_folders_are_read(eapo):
     folders = [ROOT / "tests" / "format_1" / name for name in (eapo, "eapo_procgen", "ppo", "sac")]
-    methods, procgen, notes = run_folders.load(folders)
+    families, notes = run_folders.load(folders)
+    methods, procgen = families["mujoco"], families["procgen"]
     assert (list(methods), notes) == (["eapo_continuous", "ppo_baseline", "sac_baseline"], [])
     assert list(procgen) == ["eapo_procgen"]
 

@@ -1,6 +1,7 @@
 """What every script promises about its run folder: logging, determinism, stopping and resuming."""
 
 import contextlib
+import errno
 import json
 import os
 import pty
@@ -10,27 +11,30 @@ import subprocess
 import sys
 import termios
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
+from eapo_tools import scripts
 from support import (
     EAPO,
-    EXPERIMENTS,
     ROOT,
     SAC,
     checkpoint,
     config,
     contents,
     continuous,
+    edited_copy,
     every_experiment,
     on_policy,
     over,
     rows,
     run,
     same_weights,
+    scores_only,
 )
 
 ENDLESS = ["--env-id", "toy_envs:Endless-v0", "--checkpoint-seconds", 0, "--eval-max-steps", 5]
@@ -49,7 +53,7 @@ def short_sac_rows(monkeypatch):
 def test_the_folder_describes_the_run(experiment, tmp_path):
     folder = experiment.train(tmp_path / "run", "--gamma", 0.9, "--num-evals", 2)
     saved, script = config(folder), Path(experiment.script.__file__)
-    assert (saved["format_version"], saved["finished"], saved["args"]["gamma"]) == (1, True, 0.9)
+    assert (saved["format_version"], saved["finished"], saved["args"]["gamma"]) == (2, True, 0.9)
     assert saved["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert (folder / script.name).read_bytes() == script.read_bytes()
     assert steps(folder, "eval/trajectory_entropy") == steps(folder)[1:]
@@ -72,14 +76,14 @@ def test_the_advantages_follow_the_schedules_across_a_resume(experiment, tmp_pat
     advantages, used = getattr(experiment.script, name), []
 
     def spy(rollout, args):
-        used.append((args.tau, args.gamma))
+        used.append((float(args.tau), float(args.gamma)))
         if len(used) == 2:
             signal.raise_signal(signal.SIGTERM)
         return advantages(rollout, args)
 
     monkeypatch.setattr(experiment.script, name, spy)
     flags = ["--tau", 0.3, "--anneal-tau", "--gamma", 0.9, "--horizon-growth", 512]
-    assert experiment.refusal(tmp_path / "run", *flags) == "143"
+    assert experiment.exit_code(tmp_path / "run", *flags) == 143
     log = rows(experiment.train(tmp_path / "run", *flags))
     horizons = 10, 10 * 2, 10 * 16  # 512 to the powers 0, 1/9 and 4/9
     assert [tau for tau, _ in used] == pytest.approx([0.3, 0.2, 0.1])
@@ -125,9 +129,7 @@ def test_a_lone_copy_scores_a_saved_run_as_training_did(experiment, tmp_path):
 def test_a_finished_run_is_left_alone_extended_or_refused(experiment, tmp_path):
     folder = experiment.train(tmp_path / "run", "--num-evals", 1)
     before, early = contents(folder), rows(folder)
-    with pytest.raises(SystemExit) as stop:
-        experiment.train(folder, "--num-evals", 1)
-    assert stop.value.code == 0
+    assert experiment.script.main(["--run-dir", str(folder)]) == scores_only(early[-1])
     refusal = experiment.refusal(folder, "--gamma", 0.5, "--seed", 7)
     assert "--seed was 1, now 7" in refusal and "--gamma was 0.99" in refusal
     assert contents(folder) == before
@@ -146,7 +148,7 @@ def test_a_resume_restores_all_of_the_learner(experiment, tmp_path, monkeypatch)
     saved = checkpoint(folder := experiment.train(tmp_path / "run"))
     monkeypatch.setattr(experiment.script.Run, "keep_training", lambda self: False)
     restored = checkpoint(experiment.train(folder, "--total-timesteps", 96))
-    for name in saved.keys() - {"progress"}:
+    for name in saved.keys() - {"progress", "task", "network"}:
         part = (lambda x: x["state"]) if "optimizer" in name else dict
         torch.testing.assert_close(part(restored[name]), part(saved[name]), rtol=0, atol=0)
 
@@ -157,7 +159,7 @@ def test_a_signal_saves_and_the_same_command_continues(experiment, name, tmp_pat
     flags = [*ENDLESS, "--checkpoint-seconds", 1000]
     with monkeypatch.context() as patch:
         patch.setenv("TOY_FAULT", f"{name}:12")
-        assert experiment.refusal(tmp_path / "run", *flags) == str(128 + signal.Signals[name])
+        assert experiment.exit_code(tmp_path / "run", *flags) == 128 + signal.Signals[name]
     assert checkpoint(tmp_path / "run")["progress"]["global_step"] == 32
     assert "already past" in experiment.refusal(tmp_path / "run", *flags, "--total-timesteps", 20)
     assert steps(experiment.train(tmp_path / "run", *flags)) == [16, 32, 48]
@@ -167,7 +169,7 @@ def test_an_interrupted_final_evaluation_is_made_on_resuming(tmp_path, monkeypat
     flags = [*ENDLESS, "--num-evals", 1, "--eval-max-steps", 50]
     with monkeypatch.context() as patch:
         patch.setenv("TOY_FAULT", "SIGTERM:40")
-        EAPO.refusal(tmp_path / "run", *flags)
+        EAPO.exit_code(tmp_path / "run", *flags)
     assert not config(tmp_path / "run")["finished"]
     assert steps(EAPO.train(tmp_path / "run", *flags), "eval/episodic_return") == [48]
 
@@ -198,7 +200,7 @@ def test_dying_in_a_save_leaves_the_last_checkpoint_good(experiment, tmp_path, m
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", save)
-        experiment.refusal(tmp_path / "run", "--checkpoint-seconds", 0)
+        experiment.exit_code(tmp_path / "run", "--checkpoint-seconds", 0)
     assert checkpoint(tmp_path / "run")["progress"]["global_step"] == 16
     assert [step // 16 for step in steps(experiment.train(tmp_path / "run"))] == [1, 2, 3]
 
@@ -210,10 +212,13 @@ def test_a_non_finite_value_stops_the_run_at_a_good_checkpoint(
     experiment, fault, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TOY_FAULT", f"{fault}:12")
-    assert "non-finite" in experiment.refusal(tmp_path / "run", *ENDLESS)
+    cause = {"obs": "observation", "reward": "reward", "huge": ""}[fault]
+    assert f"non-finite {cause}" in experiment.refusal(tmp_path / "run", *ENDLESS)
     saved = checkpoint(tmp_path / "run")
     assert saved["progress"]["global_step"] == 16
     assert all(x.isfinite().all() for x in saved["agent"].values())
+    monkeypatch.delenv("TOY_FAULT")
+    assert steps(experiment.train(tmp_path / "run", *ENDLESS)) == [16, 32, 48]
 
 
 @every_experiment
@@ -250,35 +255,107 @@ def test_a_log_file_gets_plain_lines(tmp_path, capsys):
     assert "\r" not in output and "step/s] return" in output
 
 
-def test_a_resume_with_an_edited_script_keeps_both_versions(tmp_path, monkeypatch):
-    folder, original = EAPO.train(tmp_path / "run"), EAPO.script.SOURCE
-    monkeypatch.setattr(EAPO.script, "SOURCE", b"edited")
-    EAPO.train(folder, "--total-timesteps", 64)
-    assert (folder / "eapo_continuous.py").read_bytes() == original
-    assert (folder / "eapo_continuous_from_step_48.py").read_bytes() == b"edited"
+def test_a_resume_with_an_edited_script_keeps_both_versions(tmp_path):
+    folder = EAPO.train(tmp_path / "run", "--exp-name", "a")
+    in_the_tail = edited_copy(EAPO, "eapo_continuous", ("def cli()", "def cli(edited=True)"))
+    in_the_tail.train(folder, "--total-timesteps", 64)
+    assert (folder / "eapo_continuous.py").read_bytes() == EAPO.script.SOURCE
+    assert (folder / "eapo_continuous_from_step_48.py").read_bytes() == in_the_tail.script.SOURCE
+    assert config(folder)["sources"] == [scripts.method_hash(ROOT / "eapo_continuous.py")]
+    edited_copy(EAPO, "eapo_continuous", ("# Eq. 16", "")).train(folder, "--total-timesteps", 80)
     assert len(config(folder)["sources"]) == 2
 
 
-@pytest.mark.parametrize("name", ["eapo", "eapo_procgen", "ppo", "sac"])
-def test_format_1_folders_still_open(name, tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests" / "format_1" / name, tmp_path / "run")
-    experiment, old = EXPERIMENTS[name], rows(folder)
-    experiment.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
-    scores = json.loads(capsys.readouterr().out)
-    for key in "eval/episodic_return", "eval/trajectory_entropy":
-        assert scores[key] == pytest.approx(old[-1][key], rel=0.01)
-    flags = ["--average-pool", "--learning-rate", 0.003] if name == "eapo_procgen" else []
-    log = rows(experiment.train(folder, *flags, "--total-timesteps", 96))
-    assert log[: len(old)] == old and log[-1]["global_step"] >= 96
+@every_experiment
+def test_a_flag_that_is_not_typed_takes_its_saved_value(experiment, tmp_path):
+    before = config(experiment.train(tmp_path / "run", "--gamma", 0.5, "--no-bf16"))["args"]
+    assert (
+        experiment.script.main(["--run-dir", "run", "--total-timesteps", "64"])["global_step"] >= 64
+    )
+    assert config(tmp_path / "run")["args"] == before | {"total_timesteps": 64, "run_dir": "run"}
 
 
-def test_a_run_of_the_earlier_tuned_preset_opens_as_the_changelog_says(tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests" / "format_1" / "eapo_tuned", tmp_path / "run")
-    EAPO.script.main(["--run-dir", str(folder), "--evaluate", "--no-cuda"])
-    old, score = rows(folder), json.loads(capsys.readouterr().out)["eval/episodic_return"]
-    assert score == pytest.approx(old[-1]["eval/episodic_return"], rel=0.01)
-    flags = ["--preset", "tuned", "--total-timesteps", 96]
-    assert "--gamma was 0.995" in EAPO.refusal(folder, *flags)
-    upgrade = (ROOT / "CHANGELOG.md").read_text().split("```")[-2].split()
-    log = rows(EAPO.train(folder, *upgrade, *flags, "--num-steps", 8))  # as that run set itself
-    assert log[: len(old)] == old and log[-1]["global_step"] == 96
+def test_an_edited_network_is_told_where_the_runs_own_script_is(tmp_path, capsys):
+    folder, own_copy = EAPO.train(tmp_path / "run"), str(tmp_path / "run" / "eapo_continuous.py")
+    EAPO.evaluate(folder)
+    assert own_copy not in capsys.readouterr().err
+    edited_copy(EAPO, "tanh", ("second, nn.ReLU(inplace=True)", "second, nn.Tanh()")).evaluate(
+        folder
+    )
+    assert f"differs from the run's own copy, {own_copy}" in capsys.readouterr().err
+    deeper = edited_copy(
+        EAPO, "deeper", ("(first, nn.ReLU", "(first, nn.LayerNorm(width), nn.ReLU")
+    )
+    assert "does not fit" in deeper.refusal(folder, "--total-timesteps", 64)
+    assert own_copy in capsys.readouterr().err
+
+
+def test_a_new_flag_is_accepted_on_a_resume_and_dated(tmp_path):
+    folder = EAPO.train(tmp_path / "run")
+    newer = edited_copy(EAPO, "newer", ("    # PPO\n", "    bonus: float = 1.0\n"))
+    for total in 64, 80:
+        newer.train(folder, "--bonus", 0, "--total-timesteps", total)
+    assert (config(folder)["added_flags"], config(folder)["args"]["bonus"]) == ({"bonus": 48}, 0)
+    assert "--bonus was 0.0, now 2.0" in newer.refusal(folder, "--bonus", 2)
+
+
+def test_an_extra_optimiser_and_its_scheduler_continue(tmp_path):
+    set_up = """    extra = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    halving = torch.optim.lr_scheduler.ExponentialLR(extra, 0.5)
+    with open_run(args, evaluator, extra=extra, halving=halving, """
+    step = 'extra.step(), halving.step()\n            run.log(metrics | {"rate": extra.param_groups[0]["lr"]},'
+    copy = edited_copy(
+        EAPO, "extra", ("    with open_run(args, evaluator, ", set_up), ("run.log(metrics,", step)
+    )
+    for total in 32, 64:
+        copy.train(tmp_path / "run", "--total-timesteps", total)
+    assert [row["rate"] for row in rows(tmp_path / "run")] == [1 / 2, 1 / 4, 1 / 8, 1 / 16]
+
+
+@every_experiment
+def test_main_runs_in_a_thread_and_returns_the_final_scores(experiment, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        argv = experiment.argv("--run-dir", "run", "--num-evals", 2)
+        scores = pool.submit(experiment.script.main, argv).result()
+    assert scores == scores_only(rows(tmp_path / "run")[-1])
+    assert "eval/episodic_return" in scores
+
+
+def test_a_file_system_without_locks_trains(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert config(EAPO.train(tmp_path / "run"))["finished"]
+
+
+def test_a_system_without_linuxs_calls_trains(tmp_path):
+    hide = "import ctypes, os, runpy, sys, torch, envpool; del os.sched_getaffinity; "
+    hide += (
+        "ctypes.CDLL = lambda *_: object(); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    )
+    flags = "--run-dir run --num-threads None --num-evals 1"
+    result = run([sys.executable, "-c", hide, *EAPO.command(*flags.split())[1:]])
+    assert result.returncode == 0, result.stderr
+    assert config(tmp_path / "run")["hardware"]["threads"] == os.cpu_count()
+
+
+def test_a_gpu_that_torch_cannot_use_stops_the_run(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0: NVIDIA A100")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "cannot use this GPU" in EAPO.refusal(tmp_path / "run", "--cuda")
+    assert config(EAPO.train(tmp_path / "run", "--no-cuda"))["finished"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert config(EAPO.train(tmp_path / "hidden", "--cuda"))["finished"]
+
+
+def test_a_full_disk_is_named_in_one_line_and_loses_nothing(tmp_path):
+    before = checkpoint(folder := EAPO.train(tmp_path / "run"))["progress"]
+    (folder / "checkpoint.pt.partial").symlink_to("/dev/full")
+    result = run(EAPO.command("--run-dir", folder, "--total-timesteps", 64))
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.endswith("checkpoint.pt: [Errno 28] No space left on device\n")
+    assert checkpoint(folder)["progress"] == before

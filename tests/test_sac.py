@@ -16,13 +16,11 @@ from toy_envs import scripted
 
 
 def spaces(low=-1.0, high=1.0):
-    return SimpleNamespace(
-        single_observation_space=Box(-1, 1, (2,)), single_action_space=Box(low, high, (1,))
-    )
+    return SimpleNamespace(obs_shape=(2,), action_space=Box(low, high, (1,)))
 
 
 def test_the_soft_bellman_target_by_hand():
-    args = sac.Args(gamma=0.9, alpha=0.5, cuda=False)
+    args = SAC.args("--gamma", 0.9, "--alpha", 0.5)
     agent = sac.SacAgent(spaces(), args)
     last = agent.target_q.net[-1]
     last.weight.zero_()
@@ -36,7 +34,7 @@ def test_the_soft_bellman_target_by_hand():
 
 @given(st.floats(-50, 50), st.floats(0.1, 100), st.floats(-1, 1), st.floats(-0.5, 0.4))
 def test_the_squashed_density_integrates_to_one(low, width, mean, raw_sigma):
-    policy = sac.SquashedGaussian(2, spaces(low, low + width).single_action_space, 4).double()
+    policy = sac.SquashedGaussian(2, spaces(low, low + width).action_space, 4).double()
     policy.net[-1].weight.data.zero_()
     policy.net[-1].bias.data[:] = torch.tensor([mean, raw_sigma])
     torch.manual_seed(0)
@@ -48,7 +46,7 @@ def test_the_squashed_density_integrates_to_one(low, width, mean, raw_sigma):
 
 
 def test_the_twins_are_two_separate_networks():
-    twins = sac.TwinQ(2, spaces(0, 10).single_action_space, 8)
+    twins = sac.TwinQ(2, spaces(0, 10).action_space, SAC.args("--no-bf16"))
     obs, action = torch.randn(5, 2), 10 * torch.rand(5, 1)
     for i, q in enumerate(twins(obs, action)):
         x = torch.cat([obs, action / 5 - 1], 1)
@@ -61,7 +59,7 @@ def test_the_twins_are_two_separate_networks():
 
 @given(st.integers(3, 9), st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1))
 def test_the_buffer_samples_exactly_the_newest_real_transitions(capacity, masks):
-    buffer, kept = sac.ReplayBuffer(spaces(), sac.Args(buffer_size=capacity, cuda=False)), []
+    buffer, kept = sac.ReplayBuffer(spaces(), SAC.args("--buffer-size", capacity)), []
     for t, mask in enumerate([[True] * 3, *masks]):
         ids = 1.0 + 3 * t + np.arange(3)
         buffer.add(
@@ -79,7 +77,8 @@ def test_the_buffer_samples_exactly_the_newest_real_transitions(capacity, masks)
 def test_time_outs_bootstrap_and_fillers_stay_out():
     args, envs = SAC.args("--learning-starts", 100), scripted([(2, True), (1, False)])
     envs.single_action_space = Box(-1, 1, (1,))
-    buffer, episodes = sac.ReplayBuffer(envs, args), sac.Episodes(envs)
+    episodes = sac.Envs(envs, [0], scale=True)
+    buffer = sac.ReplayBuffer(episodes.task, args)
     for _ in range(5):
         sac.collect_step(episodes, None, buffer, args)
     stored = buffer.state_dict()["rows"][:, [0, 3, 4, 6]]  # clock, reward, next clock, terminated
@@ -116,3 +115,16 @@ def test_one_update_moves_the_targets_and_the_temperature(flags, target, sign):
         agent.target_q.net[0].weight, 0.75 * old + 0.25 * new, atol=1e-6, rtol=0
     )
     assert agent.log_alpha.item() == pytest.approx(math.log(0.3) + sign * 1e-3, abs=1e-5)
+
+
+def test_the_policy_step_computes_no_gradient_for_the_critics(monkeypatch):
+    """Compiled code computes a gradient for every input that asks for one."""
+    args, asked = SAC.args(), []
+    agent, buffer = sac.SacAgent(spaces(), args), sac.ReplayBuffer(spaces(), args)
+    buffer.size.fill_(100)
+    agent.q.register_forward_hook(
+        lambda q, *_: asked.append({weight.requires_grad for weight in q.parameters()})
+    )
+    cycle = sac.make_update_cycle(agent, sac.make_sac_optimizers(agent, args), buffer, args)
+    cycle(), cycle()
+    assert asked == [{True}, {True}, {False}, {False}] * 2

@@ -114,7 +114,7 @@ def test_preempted_and_timed_out_jobs_are_requeued_and_resume(cluster, tmp_path,
             second.send_signal(signal.SIGINT)
     for folder, step in zip(folders, saved, strict=True):
         log = (folder / "sweep.log").read_text()
-        assert step > 0 and f"step {step:,} on cpu" in log
+        assert step > 0 and f"from step {step:,} on cpu" in log
         assert log.count("stopped;") == 2  # it saved both times
         assert [row["global_step"] for row in rows(folder)] == [*range(16, 3201, 16), 3200]
         assert config(folder)["finished"]

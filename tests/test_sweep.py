@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import launch
 import report
 import sweep
+from eapo_tools import launch
 from support import (
     ROOT,
     SCRIPTS,
@@ -123,7 +123,7 @@ def test_failures_are_named_finished_runs_skipped_and_the_report_reads_the_rest(
 
     again = run([*SWEEP, *flags.split(), "--dry-run", *SWEEP_TINY])
     assert [shlex.split(line)[-1] for line in again.stdout.splitlines()] == [str(bad)]
-    report.main(report.Args())
+    report.main([])
     text = (tmp_path / "report" / "report.md").read_text()
     assert (
         f"| Hopper-v4 | eapo_tau=0.1 | 32 | 1 | {rows(good)[-1]['eval/episodic_return']:.2f} |"

@@ -1,12 +1,13 @@
 """Small tasks with known answers. The scripts reach them as toy_envs:Name-v0."""
 
 import os
+import random
 import signal
 import time
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 
 class Toy(gym.Env):
@@ -101,7 +102,63 @@ class Camera(Colours):
     action_space = Box(-1.0, 1.0, (1,))
 
 
-for task in TwoSteps, Peak, Endless, Camera:
+class Ragged(Toy):
+    observation_space = Sequence(Discrete(2))
+
+
+class Aim(gym.Env):
+    """Aim at a mark that is in view. Bounds of `low` and `high` stand for -1 and 1."""
+
+    observation_space = Box(-1, 1, (1,), np.float64)
+    opened = open_now = most_open = 0
+
+    def __init__(self, low=-1, high=1, dtype="float64", pay=0, seconds=0, dice="own"):
+        self.action_space = Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
+        self.pay, self.seconds, self.dice = pay, seconds, dice
+        Aim.opened, Aim.open_now = Aim.opened + 1, Aim.open_now + 1
+        Aim.most_open = max(Aim.most_open, Aim.open_now)
+
+    def close(self):
+        Aim.open_now -= 1
+
+    def look(self):
+        own = self.dice == "own"
+        self.mark = self.np_random.uniform(-1, 1) if own else np.random.random() - random.random()
+        return np.array([self.mark])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.dice == "reseeded" and seed is not None:
+            np.random.seed(seed)
+            random.seed(seed)
+        return self.look(), {"contacts": np.ones(self.np_random.integers(4))}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        time.sleep(self.seconds)
+        low, high = self.action_space.low.flat[0], self.action_space.high.flat[0]
+        miss = 2 * (float(np.ravel(action)[0]) - low) / (high - low) - 1 - self.mark
+        info = {"is_success": abs(miss) < 0.5, "contacts": np.ones(self.np_random.integers(4))}
+        return self.look(), self.pay - miss**2, False, False, info
+
+
+class Nested(Aim):
+    """The mark is among observations of every kind."""
+
+    observation_space = Dict(
+        mark=Aim.observation_space,
+        grid=Box(0, 9, (2, 2), np.uint8),
+        extras=Tuple([Discrete(3, start=1), MultiDiscrete([2, 3]), MultiBinary(2)]),
+    )
+
+    def look(self):
+        extras = self.np_random.integers(1, 4), np.array([1, 2]), np.int8([0, 1])
+        return {"mark": super().look(), "grid": np.uint8([[1, 2], [3, 4]]), "extras": extras}
+
+
+for task in Aim, Nested:
+    gym.register(f"{task.__name__}-v0", task, max_episode_steps=5, disable_env_checker=True)
+for task in TwoSteps, Peak, Endless, Camera, Ragged:
     gym.register(f"{task.__name__}-v0", task, disable_env_checker=True)
 
 

@@ -2,7 +2,7 @@
 
     python tools/benchmark.py --quick
 
-Needs requirements-dev.txt, and a machine with nothing else to do.
+Needs stable-baselines3, and a machine with nothing else to do.
 """
 
 import dataclasses
@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 
 import tyro
 
-import tables
-from run_folders import read_rows
-
-TOOLS = Path(__file__).resolve().parent
+import eapo_tools
+from eapo_tools import scripts, tables
+from eapo_tools.launch import usable_cores
+from eapo_tools.run_folders import read_rows
 
 
 class Case(NamedTuple):
     command: str  # a script and its flags
-    row: int = 8192  # the environment steps in one metric row
     thorough: bool = False  # time ppo_baseline.py and a resume too
     peers: bool = True
 
@@ -34,15 +33,15 @@ class Case(NamedTuple):
 CASES = {
     "ant": Case("eapo_continuous --env-id Ant-v4"),
     "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", thorough=True),
-    "starpilot": Case("eapo_procgen --env-id starpilot", 16384, thorough=True),
-    "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 1", 500),
+    "starpilot": Case("eapo_procgen --env-id starpilot", thorough=True),
+    "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 1"),
     "humanoid": Case("eapo_continuous --env-id Humanoid-v4"),
     "hopper": Case("eapo_continuous --env-id Hopper-v4"),
-    "coinrun": Case("eapo_procgen --env-id coinrun", 16384),
-    "8-envs": Case("eapo_continuous --num-envs 8", 2048),
+    "coinrun": Case("eapo_procgen --env-id coinrun"),
+    "8-envs": Case("eapo_continuous --num-envs 8"),
     "1024-envs": Case("eapo_continuous --num-envs 1024 --num-steps 8"),
     "gymnasium": Case("eapo_continuous --env-id gymnasium:Pendulum-v1"),
-    "tuned": Case("eapo_continuous --preset tuned", 4096),
+    "tuned": Case("eapo_continuous --preset tuned"),
     "checkpoints": Case("eapo_continuous --checkpoint-seconds 0", peers=False),
 }
 HEADLINE = ["ant", "halfcheetah", "starpilot", "sac"]
@@ -58,24 +57,39 @@ class Args:
     """timed rows (rollouts, or 500 SAC steps) in each run; by default 40, or 10 with --quick"""
     sb3_rows: int | None = None
     """the same for Stable-Baselines3, whose rows take longer; by default a tenth, or at least 2"""
+    sb3_threads: tuple[int, ...] = ()
+    """torch's threads in Stable-Baselines3, one run each; by default one, and every core"""
     short_rollouts: bool = False
     """for CPUs: Procgen rollouts of one minibatch, which keeps the work per step the same"""
     out: Path | None = None
     """also write the measurements here, as JSON"""
 
 
-def launch(command: list[str], folder: Path, steps: int) -> tuple[float, float]:
+class Program(NamedTuple):
+    command: list[str]
+    threads: int | None = None  # torch's, where the command has no flag for them
+
+
+def launch(program: Program, folder: Path, steps: int) -> tuple[float, float]:
     """Run to the end. Returns the seconds and the peak resident memory in GB."""
-    command = [sys.executable, *command, "--run-dir", str(folder), "--total-timesteps", str(steps)]
+    command = [
+        sys.executable,
+        *program.command,
+        f"--run-dir={folder}",
+        f"--total-timesteps={steps}",
+    ]
+    paths = [str(Path(eapo_tools.__file__).parents[1]), os.getenv("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment |= {"OMP_NUM_THREADS": str(program.threads)} if program.threads else {}
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status:
             log.seek(0)
             raise SystemExit(f"error: {' '.join(command)} failed:\n{log.read()[-2000:]}")
-    return seconds, usage.ru_maxrss * 1024 / 1e9
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def summarise(rows: list[dict[str, float]], seconds: float) -> dict[str, Any]:
@@ -101,33 +115,36 @@ def summarise(rows: list[dict[str, float]], seconds: float) -> dict[str, Any]:
     }
 
 
-def measure(command: list[str], steps: int, folder: Path, resume: bool) -> dict[str, Any]:
-    seconds, memory = launch(command, folder, steps)
+def measure(program: Program, steps: int, folder: Path, resume: bool) -> dict[str, Any]:
+    seconds, memory = launch(program, folder, steps)
     result: dict[str, Any] = summarise(rows := read_rows(folder), seconds) | {
         "RAM GB": memory,
         "resume s": "",
     }
     if resume:  # to the end of the next row, less that row's steps at the steady rate
-        seconds, _ = launch([*command, "--num-evals", "0"], folder, steps + 1)
+        seconds, _ = launch(Program([*program.command, "--num-evals", "0"]), folder, steps + 1)
         added = read_rows(folder)[-1]["global_step"] - rows[-1]["global_step"]
         result["resume s"] = seconds - added / result["steps/s"]
     return result
 
 
-def programs(case: Case, quick: bool) -> dict[str, list[str]]:
+def programs(case: Case, args: Args) -> dict[str, Program]:
     script, *flags = case.command.split()
-    evals = ["--num-evals", "0" if quick else "1"]
-    commands = {script: [str(TOOLS.parent / f"{script}.py"), *flags, *evals]}
-    if case.thorough and not quick:
-        commands["ppo_baseline"] = [str(TOOLS.parent / "ppo_baseline.py"), *flags, "--num-evals=0"]
+    evals = ["--num-evals", "0" if args.quick else "1"]
+    found = {script: Program([str(scripts.FOLDER / f"{script}.py"), *flags, *evals])}
+    if case.thorough and not args.quick:
+        baseline = str(scripts.FOLDER / "ppo_baseline.py")
+        found["ppo_baseline"] = Program([baseline, *flags, "--num-evals=0"])
     if case.peers:
-        commands |= {
-            peer: [str(TOOLS / "peers.py"), peer, script, *flags] for peer in ("sb3", "simulator")
-        }
-    return commands
+        peer = ["-m", "eapo_tools.peers"]
+        for threads in args.sb3_threads or sorted({1, usable_cores()}):
+            found[f"sb3 on {threads}"] = Program([*peer, "sb3", script, *flags], threads)
+        found["simulator"] = Program([*peer, "simulator", script, *flags])
+    return found
 
 
-def main(args: Args) -> None:
+def main(argv: list[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
     names = [name.lower() for name in args.cases] or (HEADLINE if args.quick else list(CASES))
     rows = (10 if args.quick else 40) if args.rows is None else args.rows
     sb3_rows = max(rows // 10, 2) if args.sb3_rows is None else args.sb3_rows
@@ -141,14 +158,15 @@ def main(args: Args) -> None:
     for name in names:
         case, rates = CASES[name], list[float]()
         if args.short_rollouts and "procgen" in case.command:
-            command_line = f"{case.command} --num-steps 32 --num-minibatches 1"
-            case = case._replace(command=command_line, row=case.row // 8)
+            shorter = f"{case.command} --num-steps 32 --num-minibatches 1"
+            case = case._replace(command=shorter)
+        row = scripts.steps_per_row(*case.command.split())
         with tempfile.TemporaryDirectory() as scratch:
-            for program, command in programs(case, args.quick).items():
+            for program, command in programs(case, args).items():
                 print(f"{name}: {program}", file=sys.stderr)
                 resume = not rates and not args.quick and case.thorough
-                timed = sb3_rows if program == "sb3" else rows
-                result = measure(command, (1 + timed) * case.row, Path(scratch, program), resume)
+                timed = sb3_rows if program.startswith("sb3") else rows
+                result = measure(command, (1 + timed) * row, Path(scratch, program), resume)
                 rates.append(result["steps/s"])
                 results.append(
                     {"case": name, "program": program, "ours ÷ this": rates[0] / rates[-1]} | result
@@ -163,4 +181,4 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args, description=__doc__))
+    main()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tyro
 
-import run_folders
+from eapo_tools import run_folders
 
 
 def export(runs: Path, out: Path, /) -> None:
@@ -33,5 +33,9 @@ def export(runs: Path, out: Path, /) -> None:
         (target / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rounded))
 
 
-if __name__ == "__main__":
+def main() -> None:
     tyro.cli(export, description=__doc__)
+
+
+if __name__ == "__main__":
+    main()

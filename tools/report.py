@@ -9,11 +9,9 @@ from pathlib import Path
 
 import tyro
 
-import figures
-import paper
-import run_folders
-import tables
-from run_folders import TEST, TRAINING, Methods
+from eapo_tools import figures, paper, run_folders, tables
+from eapo_tools.families import FAMILIES
+from eapo_tools.run_folders import TEST, TRAINING, Methods
 
 
 @dataclasses.dataclass
@@ -65,8 +63,8 @@ def statistics(methods: Methods, family: str, scale: str, out: Path) -> list[str
     return parts
 
 
-def continuous_section(methods: Methods, out: Path) -> list[str]:
-    parts = ["## Continuous control\n"]
+def continuous_section(methods: Methods, games: list[str], out: Path) -> list[str]:
+    parts = []
     for name, metric, wall_clock, caption in [
         ("figure1", TEST, False, "Figure 1. The return of the stochastic policy."),
         ("figure1_wall_clock", TEST, True, "The same against time, evaluation included."),
@@ -74,7 +72,7 @@ def continuous_section(methods: Methods, out: Path) -> list[str]:
     ]:
         figures.figure_1(methods, metric, wall_clock, out / f"{name}.png")
         parts.append(picture(caption, name))
-    return parts + statistics(methods, "mujoco", "Tianshou's PPO at 3M steps", out)
+    return parts
 
 
 def procgen_section(methods: Methods, games: list[str], out: Path) -> list[str]:
@@ -84,32 +82,34 @@ def procgen_section(methods: Methods, games: list[str], out: Path) -> list[str]:
     figures.figure_3(methods, games, out / "figure3.png")
     figures.table_picture(table, out / "table1.png")
     return [
-        "## Procgen\n",
         picture("Figure 2. Test returns, and the mean normalised score.", "figure2"),
         picture("The same against time, evaluation included.", "figure2_wall_clock"),
         picture("Figure 3. Trajectory entropy and the generalisation gap.", "figure3"),
         tabulate(
             "Table 1. The final test return: mean ± standard deviation.", table, out / "table1"
         ),
-        *statistics(methods, "procgen", "the Procgen paper's ranges for easy mode", out),
     ]
 
 
-def main(args: Args) -> None:
+def main(argv: list[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
     if absent := [str(folder) for folder in args.folders if not folder.is_dir()]:
         raise SystemExit(f"error: no such folder: {', '.join(absent)}")
-    continuous, procgen, notes = run_folders.load(list(args.folders), args.ignore_source)
+    families, notes = run_folders.load(list(args.folders), args.ignore_source)
     sys.stderr.writelines(f"{note}\n" for note in notes)
-    if not continuous and not procgen:
+    if not families:
         raise SystemExit("error: found no finished run")
     games = [paper.task_name(game) for game in args.games]
-    if unknown := sorted(set(games) - set(figures.all_tasks(procgen))):
+    if unknown := sorted(set(games) - set(figures.all_tasks(families.get("procgen", {})))):
         raise SystemExit(f"error: --games: no finished run on {', '.join(unknown)}")
     try:
         args.out.mkdir(parents=True, exist_ok=True)
         parts = ["# Report\n", "Lines are means over seeds, and bands are one standard error.\n"]
-        parts += continuous_section(continuous, args.out) if continuous else []
-        parts += procgen_section(procgen, games, args.out) if procgen else []
+        for name, methods in families.items():
+            parts.append(f"## {FAMILIES[name].title}\n")
+            section = procgen_section if name == "procgen" else continuous_section
+            parts += section(methods, games, args.out)
+            parts += statistics(methods, name, FAMILIES[name].scale, args.out)
         if notes:
             parts += ["## Left out or missing\n", "".join(f"- {tables.escape(n)}\n" for n in notes)]
         (args.out / "report.md").write_text("\n".join(filter(None, parts)), encoding="utf-8")
@@ -119,4 +119,4 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args, description=__doc__))
+    main()

@@ -14,27 +14,15 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import Literal
 from urllib.parse import quote
 
 import tyro
 from tqdm import tqdm
 
-import paper
-from launch import Job, Slurm, run_locally, run_on_slurm
+from eapo_tools import paper, scripts
+from eapo_tools.families import FAMILIES, family_of
+from eapo_tools.launch import Job, Slurm, run_locally, run_on_slurm, usable_cores
 
-ROOT = Path(__file__).resolve().parent.parent
-NOT_IN_THE_PAPER = {  # run only when --methods names them
-    "mujoco": {
-        "eapo_tuned": "eapo_continuous.py --preset tuned",
-        "ppo_tuned": "ppo_baseline.py --preset tuned",
-        "sac": "sac_baseline.py",
-    },
-    "procgen": {
-        "eapo_tuned": "eapo_procgen.py --preset tuned",
-        "ppo_tuned": "ppo_baseline.py --preset tuned --ent-coef 0.01",
-    },
-}
 SET_BY_THE_SWEEP = {
     "env-id": "--tasks",
     "seed": "--seeds",
@@ -45,8 +33,8 @@ SET_BY_THE_SWEEP = {
 
 @dataclasses.dataclass
 class Args:
-    grid: tyro.conf.Positional[Literal["mujoco", "procgen"] | None] = None
-    """one of the paper's two experiments"""
+    grid: tyro.conf.Positional[str | None] = None
+    """mujoco or procgen, the paper's two experiments"""
     script: Path | None = None
     """instead of a named grid: any script with the flags of ours"""
     tasks: tuple[str, ...] = ()
@@ -61,6 +49,8 @@ class Args:
     """NAME=VALUE,VALUE ...: every combination runs, under its own exp_name"""
     out: Path = Path("runs")
     """each run goes to OUT/EXP_NAME/TASK/seed_N"""
+    ignore_source: bool = False
+    """keep and continue runs that another version of the script began"""
     dry_run: bool = False
     """list the commands and stop"""
     jobs: int | None = None
@@ -112,15 +102,15 @@ def choose_methods(args: Args) -> dict[str, list[str]]:
         if not args.script.is_file():
             raise ValueError(f"--script: there is no file {args.script}")
         return {args.script.stem: [str(args.script.resolve())]}
-    if args.script or not args.grid:
-        raise ValueError("name a grid (mujoco or procgen, with any --methods) or a --script")
-    known = paper.METHODS[args.grid] | NOT_IN_THE_PAPER[args.grid]
+    if args.script or args.grid not in FAMILIES:
+        raise ValueError(f"name a grid ({', '.join(FAMILIES)}, with any --methods) or a --script")
+    known = FAMILIES[args.grid].methods | FAMILIES[args.grid].more_methods
     methods = {}
-    for name in [word.lower() for word in words(args.methods)] or paper.METHODS[args.grid]:
+    for name in [word.lower() for word in words(args.methods)] or FAMILIES[args.grid].methods:
         if name not in known:
             raise ValueError(f"--methods: {name} is not one of {', '.join(known)}")
         script, *flags = known[name].split()
-        methods[name] = [str(ROOT / script), *flags]
+        methods[name] = [str(scripts.FOLDER / script), *flags]
     return methods
 
 
@@ -129,9 +119,9 @@ def choose_tasks(args: Args) -> list[str]:
     if not tasks and not args.grid:
         raise ValueError("--script needs --tasks")
     for task in tasks:
-        if args.grid and paper.is_procgen(task) != (args.grid == "procgen"):
+        if args.grid and family_of(task) != args.grid:
             raise ValueError(f"--tasks: {task} is not a {args.grid} task")
-    return tasks or (paper.GAMES if args.grid == "procgen" else paper.MUJOCO_TASKS)
+    return tasks or FAMILIES[args.grid or ""].tasks
 
 
 def plan(args: Args, passed_on: list[str]) -> list[Job]:
@@ -158,16 +148,16 @@ def plan(args: Args, passed_on: list[str]) -> list[Job]:
 def pack(args: Args, runs: int) -> list[tuple[str | None, int]]:
     """The GPU and the number of threads of each place in the queue.
 
-    MuJoCo runs wait on the simulator, so several share a GPU, with four cores or more each. One
-    Procgen run fills a GPU. With no GPU, one run per core gets the most done.
+    Runs that share a GPU get four cores or more each. With no GPU, one run per core gets the
+    most done.
     """
     import torch
 
-    cores, count = len(os.sched_getaffinity(0)), torch.cuda.device_count()
+    cores, count = usable_cores(), torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
     gpus: list[str | None] = [*visible.split(",")[:count]] or [None]
-    procgen = any(paper.is_procgen(task) for task in choose_tasks(args))
-    per_gpu = 1 if procgen else min(max(cores // (4 * len(gpus)), 1), 8)
+    most = min(FAMILIES[family_of(task)].runs_per_gpu for task in choose_tasks(args))
+    per_gpu = min(max(cores // (4 * len(gpus)), 1), most)
     places = min(args.jobs or count * per_gpu or cores, runs)
     threads, spare = divmod(cores, places)
     return [(gpus[i % len(gpus)], max(threads + (i < spare), 1)) for i in range(places)]
@@ -192,13 +182,16 @@ def execute(todo: list[Job], args: Args) -> None:
             run_locally(todo, pack(args, len(todo)), report)
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
     split = argv.index("--") if "--" in argv else len(argv)
     args = tyro.cli(Args, args=argv[:split], description=__doc__)
     try:
         if args.jobs is not None and args.jobs < 1:
             raise ValueError("--jobs must be 1 or more")
         jobs = plan(args, argv[split + 1 :])
+        for job in jobs:
+            job.refuse_stale_results(args.ignore_source)
         todo = [job for job in jobs if not job.finished()]
         print(f"{len(jobs)} runs, {len(jobs) - len(todo)} already finished", file=sys.stderr)
         if args.dry_run or not todo:
@@ -215,4 +208,4 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import paper
-from run_folders import TEST, Run
+from . import paper
+from .run_folders import TEST, Run
 
 RESAMPLES = 2000
 Scores = dict[str, np.ndarray]  # task -> one score per seed

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import orjson
 
-import paper
+from . import paper
+from .families import FAMILIES, family_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TEST, TRAIN, TRAINING = (
     "eval/episodic_return",
     "eval_train/episodic_return",
@@ -20,8 +21,8 @@ TEST, TRAIN, TRAINING = (
 )
 ENTROPY = "eval/trajectory_entropy"
 TRAINING_POINTS = 50
-PER_TASK_DEFAULTS = {"entropy_gamma", "entropy_gae_lambda"}
 NO_SCHEDULE = {"anneal_lr": False, "anneal_tau": False, "horizon_growth": 1.0}
+ABSENT_IN_FORMAT_1: dict[str, Any] = {"env_kwargs": {}, "init_from": None, "scale_actions": False}
 
 Row = dict[str, float]
 
@@ -111,6 +112,9 @@ def read_run(folder: Path, ignore_source: bool) -> Run:
     if not ignore_source:
         settings["source"] = "+".join(source[:6] for source in config["sources"])
     task = paper.task_name(args["env_id"])
+    settings = ABSENT_IN_FORMAT_1 | settings
+    if paper.score_range(task):  # the paper's tasks have discrete actions, or bounds of 1
+        settings["scale_actions"] = True
     return Run(folder, args["exp_name"], task, args["seed"], settings, curves)
 
 
@@ -120,7 +124,7 @@ def differing(runs: list[Run]) -> set[str]:
     return {name for name in names if any(r.settings.get(name) != first.get(name) for r in runs)}
 
 
-def group(runs: list[Run], notes: list[str]) -> Methods:
+def group(runs: list[Run], per_task_flags: tuple[str, ...], notes: list[str]) -> Methods:
     """Runs with one exp_name but different settings become methods named by the difference."""
     by_name: Methods = defaultdict(lambda: defaultdict(list))
     for run in runs:
@@ -128,9 +132,7 @@ def group(runs: list[Run], notes: list[str]) -> Methods:
     methods: Methods = defaultdict(lambda: defaultdict(list))
     for name, tasks in by_name.items():
         members = [run for task_runs in tasks.values() for run in task_runs]
-        varied = differing(members)
-        if not paper.is_procgen(members[0].task):
-            varied -= PER_TASK_DEFAULTS
+        varied = differing(members).difference(per_task_flags)
         varied = varied.union(*map(differing, tasks.values()))
         if varied:
             notes.append(f"{name}: split, because its runs differ in {', '.join(sorted(varied))}")
@@ -156,8 +158,8 @@ def gaps(methods: Methods) -> Iterator[str]:
                 yield f"{name} on {task}: missing seeds {', '.join(map(str, lacking))}"
 
 
-def load(roots: list[Path], ignore_source: bool = False) -> tuple[Methods, Methods, list[str]]:
-    """The continuous-control methods, the Procgen methods, and what is wrong or absent."""
+def load(roots: list[Path], ignore_source: bool = False) -> tuple[dict[str, Methods], list[str]]:
+    """The methods of each family that has any, and what is wrong or absent."""
     runs, notes = [], []
     for folder in find(roots):
         try:
@@ -166,6 +168,9 @@ def load(roots: list[Path], ignore_source: bool = False) -> tuple[Methods, Metho
             notes.append(f"{folder}: {reason}")
         except (OSError, ValueError, LookupError, TypeError, ArithmeticError) as error:
             notes.append(f"{folder}: damaged: {type(error).__name__}: {error}")
-    continuous = group([run for run in runs if not paper.is_procgen(run.task)], notes)
-    procgen = group([run for run in runs if paper.is_procgen(run.task)], notes)
-    return continuous, procgen, [*notes, *gaps(continuous), *gaps(procgen)]
+    families = {}
+    for name, family in FAMILIES.items():
+        if members := [run for run in runs if family_of(run.task) == name]:
+            families[name] = group(members, family.per_task_flags, notes)
+            notes += gaps(families[name])
+    return families, notes

@@ -1,6 +1,7 @@
 """Runs a sweep's jobs, as local processes or as a Slurm array."""
 
 import dataclasses
+import json
 import os
 import shlex
 import shutil
@@ -12,6 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import submitit
+
+from .scripts import method_hash
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def flag_names(words: list[str]) -> set[str]:
+    """As in config.json: anneal_lr for --no-anneal-lr or --anneal-lr=true."""
+    flags = (word.partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
+    return {flag[2:].removeprefix("no_") for flag in flags}
 
 
 @dataclasses.dataclass
@@ -44,10 +57,40 @@ class Job:
         last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
         return f"FAILED {self.folder}: {last_line}\n  log: {self.log}"
 
+    @property
+    def plan(self) -> Path:
+        """Holds the script's hash and the flags with which the run began."""
+        return self.folder / "sweep.json"
+
+    def has_results(self) -> bool:
+        metrics = self.folder / "metrics.jsonl"
+        return self.receipt.exists() or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def refuse_stale_results(self, ignore_source: bool) -> None:
+        """A script refuses a setting that has changed, but keeps one that is now left out."""
+        if not self.has_results():
+            return
+        script, config = Path(self.arguments[0]), self.folder / "config.json"
+        began = json.loads(self.plan.read_text()) if self.plan.exists() else {}
+        if began.get("source") != method_hash(script) and not ignore_source:
+            raise ValueError(
+                f"{self.folder} is from another version of {script.name}. Choose a new --out, "
+                "or add --ignore-source if the change is harmless"
+            )
+        settings = json.loads(config.read_text())["settings"] if config.exists() else []
+        earlier = shlex.split(self.receipt.read_text()) if self.receipt.exists() else []
+        dropped = flag_names(began.get("flags", []) + earlier) - flag_names(self.arguments)
+        if dropped := dropped & {*settings, "total_timesteps"}:
+            flag = f"--{min(dropped).replace('_', '-')}"
+            raise ValueError(f"{self.folder} was given {flag}. Give it again, or a new --out")
+
     def prepare(self) -> None:
-        """An empty log tells the report that this run was planned."""
+        """The plan also tells the report that this run is due."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.log.touch()
+        if not self.has_results():
+            script, *flags = self.arguments
+            self.plan.write_text(json.dumps({"source": method_hash(Path(script)), "flags": flags}))
 
     def start(self, gpu: str | None, threads: int) -> None:
         environment = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
@@ -65,7 +108,7 @@ class Job:
     def __call__(self) -> None:
         # Slurm's warning goes to every process. The run inherits this mask, or it would die of it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
-        self.start(None, len(os.sched_getaffinity(0)))
+        self.start(None, usable_cores())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
         if abs(self.wait()) in (signal.SIGTERM, 128 + signal.SIGTERM):
             time.sleep(300)  # preempted: stay alive until Slurm requeues or kills the job
@@ -126,7 +169,7 @@ def queued_ids() -> set[str]:
 
 def submit(jobs: list[Job], slurm: Slurm, logs: Path) -> list[str]:
     executor = submitit.SlurmExecutor(logs, max_num_timeout=1000)
-    tools = shlex.quote(str(Path(__file__).parent))  # the job unpickles a Job, from this module
+    tools = shlex.quote(str(Path(__file__).parents[1]))  # the job unpickles a Job from here
     options = (option.partition("=") for option in slurm.sbatch)
     executor.update_parameters(
         job_name="eapo",

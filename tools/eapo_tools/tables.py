@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-import paper
-import scores
-from run_folders import ENTROPY, TEST, TRAIN, TRAINING, Methods, Run
+from . import paper, scores
+from .run_folders import ENTROPY, TEST, TRAIN, TRAINING, Methods, Run
 
 Table = list[list[Any]]  # the first row is the header
 

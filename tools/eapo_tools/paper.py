@@ -1,25 +1,8 @@
-"""The paper's tasks, methods and published figures (arXiv 2407.18143)."""
+"""The paper's tasks and published figures (arXiv 2407.18143)."""
 
 import re
 
 MUJOCO_TASKS = ["Ant-v4", "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"]
-
-# A method is a script and its flags. Its name becomes the runs' exp_name.
-METHODS = {
-    "mujoco": {
-        "eapo": "eapo_continuous.py",
-        "ppo_ent0.01": "ppo_baseline.py --ent-coef 0.01",
-        "ppo_ent0.001": "ppo_baseline.py --ent-coef 0.001",
-        "ppo_ent0.0001": "ppo_baseline.py --ent-coef 0.0001",
-        "ppo_tau0.05": "ppo_baseline.py --tau 0.05",
-    },
-    "procgen": {
-        "eapo_tau0.02": "eapo_procgen.py --tau 0.02",
-        "eapo_tau0.005": "eapo_procgen.py --tau 0.005",
-        "ppo_ent0.01": "ppo_baseline.py --ent-coef 0.01",
-        "ppo_ent0.001": "ppo_baseline.py --ent-coef 0.001",
-    },
-}
 
 # The minimum and maximum return in easy mode, from the Procgen paper (Cobbe et al., 2020).
 SCORE_RANGE = {

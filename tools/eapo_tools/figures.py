@@ -11,10 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-import paper
-import scores
-import tables
-from run_folders import ENTROPY, TEST, TRAIN, Methods
+from . import paper, scores, tables
+from .run_folders import ENTROPY, TEST, TRAIN, Methods
 
 STYLE: dict[Any, Any] = {
     "axes.grid": True,

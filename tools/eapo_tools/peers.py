@@ -1,13 +1,12 @@
 """What the benchmark sets beside a script: Stable-Baselines3, or the simulator alone.
 
-    python tools/peers.py sb3 eapo_continuous --env-id Ant-v4 --total-timesteps 1e5 --run-dir DIR
+    python -m eapo_tools.peers sb3 eapo_continuous --total-timesteps 1e5 --run-dir DIR
 
 The flags are the script's own, so the task and the settings are too. torch keeps its defaults,
 as for any user of Stable-Baselines3; OMP_NUM_THREADS sets its threads. Timings go to
 DIR/metrics.jsonl under the script's metric names.
 """
 
-import importlib
 import json
 import math
 import sys
@@ -19,11 +18,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from . import scripts
+from .families import FAMILIES, family_of
 
 
 class Stopwatch:
@@ -116,30 +117,30 @@ class ImpalaFeatures(BaseFeaturesExtractor):
         return self.agent.features(frames.permute(0, 2, 3, 1))
 
 
-def make_model(script: Any, args: Any, envs: Any, stopwatch: Stopwatch) -> PPO | SAC:
-    pool: VecEnv = PoolAdapter(envs, stopwatch)
-    common = {"gamma": args.gamma, "seed": args.seed, "device": script.get_device(args)}
-    policy: dict[str, Any] = {}
-    if hasattr(args, "polyak"):
-        policy["net_arch"] = {"pi": [args.actor_width] * 2, "qf": [args.critic_width] * 2}
-        return SAC(
-            "MlpPolicy", pool, args.policy_lr, args.buffer_size, args.learning_starts,
-            args.batch_size, args.polyak, policy_kwargs=policy,
-            gradient_steps=round(args.updates_per_step * args.num_envs), **common,
-        )  # fmt: skip
-    if isinstance(envs.single_action_space, gym.spaces.Discrete):
-        policy |= {"net_arch": [], "normalize_images": False, "ortho_init": False}
+def make_ppo(script: Any, args: Any, task: Any, pool: VecEnv) -> BaseAlgorithm:
+    policy: dict[str, Any]
+    if task.frames:
+        policy = {"net_arch": [], "normalize_images": False, "ortho_init": False}
         policy["features_extractor_class"] = ImpalaFeatures
-        policy["features_extractor_kwargs"] = {"agent": script.ImpalaAgent(envs, args, 1)}
+        policy["features_extractor_kwargs"] = {"agent": script.ImpalaAgent(task, args)}
     else:
-        policy["net_arch"] = {"pi": [args.actor_width] * 2, "vf": [args.critic_width] * 2}
+        policy = {"net_arch": {"pi": [args.actor_width] * 2, "vf": [args.critic_width] * 2}}
         policy |= {"activation_fn": torch.nn.ReLU, "log_std_init": -1}
         pool = VecNormalize(pool, norm_reward=False)
     return PPO(
         "MlpPolicy", pool, args.learning_rate, args.num_steps,
-        args.num_envs * args.num_steps // args.num_minibatches, args.update_epochs,
-        gae_lambda=args.gae_lambda, clip_range=args.clip_coef, vf_coef=args.vf_coef,
-        max_grad_norm=args.max_grad_norm, policy_kwargs=policy, **common,
+        args.num_envs * args.num_steps // args.num_minibatches, args.update_epochs, args.gamma,
+        args.gae_lambda, args.clip_coef, vf_coef=args.vf_coef, max_grad_norm=args.max_grad_norm,
+        policy_kwargs=policy, seed=args.seed, device=args.job.device,
+    )  # fmt: skip
+
+
+def make_sac(script: Any, args: Any, task: Any, pool: VecEnv) -> BaseAlgorithm:
+    layers = {"pi": [args.actor_width] * 2, "qf": [args.critic_width] * 2}
+    return SAC(
+        "MlpPolicy", pool, args.policy_lr, args.buffer_size, args.learning_starts, args.batch_size,
+        args.polyak, args.gamma, gradient_steps=round(args.updates_per_step * args.num_envs),
+        policy_kwargs={"net_arch": layers}, seed=args.seed, device=args.job.device,
     )  # fmt: skip
 
 
@@ -160,19 +161,18 @@ def simulate(envs: Any, steps: int, stopwatch: Stopwatch) -> None:
 
 
 def main(peer: str, script_name: str, *flags: str) -> None:
-    script = importlib.import_module(script_name)
+    script = scripts.load(script_name)
     args = script.parse_args(list(flags))
-    args.bf16 = False
-    make_envs = (
-        script.make_procgen_envs if hasattr(args, "num_levels") else script.make_continuous_envs
-    )
+    args.job.bf16 = False
+    make_envs = getattr(script, FAMILIES[family_of(args.env_id)].make_envs)
     envs = make_envs(args, script.draw_seeds(args.seed, "train", 0, args.num_envs))
-    row = args.num_envs * args.num_steps if hasattr(args, "num_steps") else script.STEPS_PER_ROW
-    stopwatch = Stopwatch(Path(args.run_dir), row)
+    stopwatch = Stopwatch(Path(args.job.run_dir), scripts.steps_per_row(script_name, *flags))
     if peer == "simulator":
-        simulate(envs, args.total_timesteps, stopwatch)
+        simulate(envs.envs, args.total_timesteps, stopwatch)
     else:
-        make_model(script, args, envs, stopwatch).learn(args.total_timesteps, Timing(stopwatch))
+        make_model = make_sac if script_name == "sac_baseline" else make_ppo
+        model = make_model(script, args, envs.task, PoolAdapter(envs.envs, stopwatch))
+        model.learn(args.total_timesteps, Timing(stopwatch))
 
 
 if __name__ == "__main__":

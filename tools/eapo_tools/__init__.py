@@ -1,0 +1,1 @@
+"""What the commands in tools/ share, and `policy.load_policy`. No script imports any of it."""

@@ -1,0 +1,61 @@
+"""The task families: what the sweep, the report and the benchmark know about each."""
+
+from typing import NamedTuple
+
+from . import paper
+
+
+class Family(NamedTuple):
+    title: str
+    tasks: list[str]  # of the sweep's grid
+    methods: dict[str, str]  # of the sweep's grid: the script and flags of each exp_name
+    more_methods: dict[str, str]  # run only when --methods names them
+    make_envs: str  # the scripts' function for these tasks
+    runs_per_gpu: int  # at most
+    scale: str  # what scores are normalised by
+    per_task_flags: tuple[str, ...] = ()  # one method may set these differently on each task
+
+
+FAMILIES = {
+    "mujoco": Family(
+        title="Continuous control",
+        tasks=paper.MUJOCO_TASKS,
+        methods={
+            "eapo": "eapo_continuous.py",
+            "ppo_ent0.01": "ppo_baseline.py --ent-coef 0.01",
+            "ppo_ent0.001": "ppo_baseline.py --ent-coef 0.001",
+            "ppo_ent0.0001": "ppo_baseline.py --ent-coef 0.0001",
+            "ppo_tau0.05": "ppo_baseline.py --tau 0.05",
+        },
+        more_methods={
+            "eapo_tuned": "eapo_continuous.py --preset tuned",
+            "ppo_tuned": "ppo_baseline.py --preset tuned",
+            "sac": "sac_baseline.py",
+        },
+        make_envs="make_continuous_envs",
+        runs_per_gpu=8,  # they wait on the simulator
+        scale="Tianshou's PPO at 3M steps",
+        per_task_flags=("entropy_gamma", "entropy_gae_lambda"),
+    ),
+    "procgen": Family(
+        title="Procgen",
+        tasks=paper.GAMES,
+        methods={
+            "eapo_tau0.02": "eapo_procgen.py --tau 0.02",
+            "eapo_tau0.005": "eapo_procgen.py --tau 0.005",
+            "ppo_ent0.01": "ppo_baseline.py --ent-coef 0.01",
+            "ppo_ent0.001": "ppo_baseline.py --ent-coef 0.001",
+        },
+        more_methods={
+            "eapo_tuned": "eapo_procgen.py --preset tuned",
+            "ppo_tuned": "ppo_baseline.py --preset tuned --ent-coef 0.01",
+        },
+        make_envs="make_procgen_envs",
+        runs_per_gpu=1,
+        scale="the Procgen paper's ranges for easy mode",
+    ),
+}
+
+
+def family_of(task: str) -> str:
+    return "procgen" if paper.is_procgen(task) else "mujoco"
