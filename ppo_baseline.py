@@ -16,9 +16,9 @@ import dataclasses
 import math
 import os
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal
 
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle torch threads give way to the simulator
@@ -446,7 +446,7 @@ class ImpalaAgent(nn.Module):
 # ---------------------------------- Advantages and loss -----------------------------------
 
 
-class Batch(SimpleNamespace):
+class Batch(Namespace):
     """Named tensors: [T, N, ...] in a rollout, [B, ...] in a minibatch.
 
     It holds obs, actions, log_probs, values, next_values, rewards, terminated, truncated, real,
@@ -637,6 +637,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -781,6 +782,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 with mock.patch.dict(gym.registry, clear=True):  # gymnasium's own tasks, without the user's
     STOCK_TASKS = dict(importlib.reload(gym.envs).registry)
+warnings.filterwarnings("ignore", ".*Box .* precision lowered")  # envpool's own spaces set this off
 
 
 def draw_seeds(seed: int, stream: str, step: int, count: int) -> list[int]:
@@ -853,8 +855,9 @@ def flatten(space: Any, batch: Any) -> np.ndarray:
 class Task:
     """A task's spaces: raw, and as the agent sees them. The task gets centre + radius * action."""
 
-    def __init__(self, envs: Any, scale_actions: bool, frames: bool) -> None:
-        self.raw_obs_space, self.frames = envs.single_observation_space, frames
+    def __init__(self, envs: Any, scale: bool, frames: bool = False, obs_space: Any = None) -> None:
+        self.raw_obs_space = obs_space or envs.single_observation_space  # a Dict may drop entries
+        self.frames = frames  # images, which stay as they are
         self.raw_action_space = self.action_space = raw = envs.single_action_space
         self.pooled = hasattr(envs, "send")  # envpool
         require(self.raw_obs_space.is_np_flattenable, f"cannot flatten {self.raw_obs_space}")
@@ -863,11 +866,11 @@ class Task:
         self.centre, self.radius, self.rounds = np.ravel(getattr(raw, "start", 0)), 1, False
         if isinstance(raw, spaces.Box):
             bounds = np.stack([raw.low, raw.high]).reshape(2, -1).astype(float)
-            scaled = scale_actions & (abs(bounds) < 1e30).all(0)  # some write infinity as 3e38
+            scaled = scale & (abs(bounds) < 1e30).all(0)  # some write infinity as 3e38
             self.action_space = spaces.Box(*np.where(scaled, [[-1], [1]], bounds), dtype=np.float64)
             low, high = np.where(scaled, bounds, [[-1], [1]])
             self.centre, self.radius = (high + low) / 2, (high - low) / 2
-            self.rounds = scale_actions and not np.issubdtype(raw.dtype, np.floating)
+            self.rounds = scale and not np.issubdtype(raw.dtype, np.floating)
 
 
 def finite(x: np.ndarray, what: str) -> np.ndarray:
@@ -883,8 +886,8 @@ class Envs:
     ignores the action, pays nothing and returns the next episode's first observation.
     """
 
-    def __init__(self, envs: Any, seeds: list[int], scale: bool, frames: bool = False) -> None:
-        self.envs, self.task, self.close = envs, Task(envs, scale, frames), envs.close
+    def __init__(self, envs: Any, seeds: list[int], scale: bool, **view: Any) -> None:
+        self.envs, self.task, self.close = envs, Task(envs, scale, **view), envs.close
         self.seconds, self.scores = 0.0, list[tuple]()
         self.reset(seeds)
 
@@ -1243,7 +1246,8 @@ def write_atomically(path: Path, content: bytes | dict) -> None:
             os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:  # torch wraps an OSError in a RuntimeError
         unfinished.unlink(missing_ok=True)
-        raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+        cause = error if isinstance(error, OSError) else error.__context__
+        raise RunError(f"cannot write {path}: {cause}") from error
     unfinished.replace(path)
 
 
@@ -1310,7 +1314,7 @@ class Tracker:
     def __init__(self, rows: Any, script: Path, run_id: str, args: Args) -> None:
         import wandb  # here, so that a run without --track does not wait for it
 
-        self.rows, self.video = rows, partial(wandb.Video, format="gif")
+        self.rows, self.wandb = rows, wandb
         name, setting = f"{args.env_id}__{args.exp_name}", get_settings(args) | {"seed": METHOD}
         try:
             self.run = wandb.init(
@@ -1331,8 +1335,17 @@ class Tracker:
         list(itertools.islice(rows, None if self.run.offline else self.run.step))  # it has these
 
     def catch_up(self) -> None:
-        for line in self.rows:
-            self.run.log(json.loads(line))
+        with contextlib.suppress(ConnectionError):  # Slurm's SIGTERM ends wandb's process too
+            for line in self.rows:
+                self.run.log(json.loads(line))
+
+    def close(self, error_type: type | None, *_: object) -> None:
+        try:
+            self.run.finish(exit_code=1 if error_type else 0)
+        except Exception as error:
+            tqdm.write(f"lost wandb ({error!r}); a resume sends what it lacks", sys.stderr)
+            with contextlib.suppress(ConnectionError):
+                self.wandb.teardown()
 
 
 class Log:
@@ -1418,7 +1431,7 @@ class Run(Log):
         if self.args.job.track:
             rows = self.exits.enter_context(Path(self.file.name).open("rb"))  # noqa: SIM115
             self.tracker = Tracker(rows, script, self.config["run_id"], self.args)
-            self.exits.enter_context(self.tracker.run)
+            self.exits.push(self.tracker.close)
         for signum in signal.SIGINT, signal.SIGTERM:
             with contextlib.suppress(ValueError):  # only the main thread gets signals
                 self.exits.callback(signal.signal, signum, signal.signal(signum, self.on_signal))
@@ -1489,7 +1502,9 @@ class Run(Log):
         if self.args.job.capture_video:
             video = str(self.evaluator.save_video(self.folder, self.step))
             if self.tracker:
-                self.tracker.run.log({"video": self.tracker.video(video)}, commit=False)
+                self.tracker.run.log(
+                    {"video": self.tracker.wandb.Video(video, format="gif")}, commit=False
+                )
             self.log({})  # the row that carries the video
             self.save()
         self.write_config(finished=True)

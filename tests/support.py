@@ -12,13 +12,15 @@ import pytest
 import torch
 
 import eapo_continuous
+import eapo_discrete
 import eapo_procgen
+import eapo_trpo
 import ppo_baseline
 import sac_baseline
 from eapo_tools.policy import import_script
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = [eapo_continuous, eapo_procgen, ppo_baseline, sac_baseline]
+SCRIPTS = [eapo_continuous, eapo_procgen, eapo_discrete, eapo_trpo, ppo_baseline, sac_baseline]
 scripts_by_name = {Path(script.__file__).name: script for script in SCRIPTS}
 
 COMMON = "--no-cuda --num-threads 1 --num-envs 2 --num-evals 0 --eval-episodes 2"
@@ -63,12 +65,16 @@ class Experiment(NamedTuple):
 
 EAPO = Experiment(eapo_continuous, f"{ON_POLICY} {MLP}")
 EAPO_PROCGEN = Experiment(eapo_procgen, f"{ON_POLICY} {CNN}")
+DISCRETE = Experiment(eapo_discrete, f"{ON_POLICY} {MLP} --env-id CartPole-v1")
+TRPO = Experiment(eapo_trpo, f"{ON_POLICY} {MLP}")
 PPO = Experiment(ppo_baseline, f"{ON_POLICY} {MLP}")
 PPO_PROCGEN = Experiment(ppo_baseline, f"{ON_POLICY} {CNN}")
 SAC = Experiment(sac_baseline, f"{REPLAY} {MLP}")
 EXPERIMENTS = {
     "eapo": EAPO,
     "eapo_procgen": EAPO_PROCGEN,
+    "discrete": DISCRETE,
+    "trpo": TRPO,
     "ppo": PPO,
     "ppo_procgen": PPO_PROCGEN,
     "sac": SAC,
@@ -80,8 +86,8 @@ def over(*names):
 
 
 every_experiment = over(*EXPERIMENTS)
-continuous = over("eapo", "ppo", "sac")
-on_policy = over("eapo", "eapo_procgen", "ppo", "ppo_procgen")
+continuous = over("eapo", "trpo", "ppo", "sac")
+on_policy = over("eapo", "eapo_procgen", "discrete", "ppo", "ppo_procgen")
 
 
 def run(command, **options):
@@ -122,13 +128,17 @@ def contents(folder):
 
 
 def make_envs(script, args, seeds):
+    if script is eapo_discrete:
+        return script.make_discrete_envs(args, seeds)
     frames = "Easy" in args.env_id
     return (script.make_procgen_envs if frames else script.make_continuous_envs)(args, seeds)
 
 
 def make_agent(script, args):
     task = make_envs(script, args, [0]).task
-    name = "SacAgent" if script is sac_baseline else "GaussianAgent"
+    name = {sac_baseline: "SacAgent", eapo_discrete: "CategoricalAgent"}.get(
+        script, "GaussianAgent"
+    )
     return getattr(script, "ImpalaAgent" if task.frames else name)(task, args).to(args.job.device)
 
 
@@ -145,7 +155,10 @@ def build(experiment, args):
     if script is ppo_baseline:
         estimate, loss = script.ppo_advantages, script.ppo_loss
     else:
-        estimate, loss = script.soft_advantages, script.eapo_loss
+        estimate, loss = (
+            script.soft_advantages,
+            script.critic_loss if script is eapo_trpo else script.eapo_loss,
+        )
     agent = make_agent(script, args)
     agent.critic_head.linear.reset_parameters()  # never zero, so its gradient reaches the trunk
     rollout = collect(script, [make_envs(script, args, list(range(args.num_envs)))], agent, args)

@@ -102,7 +102,8 @@ def test_evaluation_on_another_game_and_mode(tmp_path):
 @every_experiment
 def test_each_kept_checkpoint_is_the_policy_that_was_scored(experiment, tmp_path, monkeypatch):
     monkeypatch.setattr(SAC.script, "STEPS_PER_ROW", 16)
-    folder = experiment.train(tmp_path / "run", "--keep-checkpoints", "--num-evals", 3)
+    bonus = ["--tau", 0.1]  # so short a run may see no reward
+    folder = experiment.train(tmp_path / "run", "--keep-checkpoints", "--num-evals", 3, *bonus)
     scored = [scores_only(row) for row in rows(folder) if "eval/episodic_return" in row]
     kept = [folder / "checkpoints" / f"step-{row['global_step']}.pt" for row in scored]
     assert len(kept) == 3 and set(kept) == set((folder / "checkpoints").iterdir())

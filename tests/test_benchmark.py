@@ -33,7 +33,7 @@ def test_the_adapter_gives_stable_baselines3_final_observations_and_no_fillers(t
     assert pool.step(np.zeros((2, 1)))[1].tolist() == [11, 2]
 
 
-@over("eapo", "eapo_procgen", "sac")
+@over("eapo", "eapo_procgen", "discrete", "trpo", "sac")
 @pytest.mark.parametrize("peer", ["sb3", "simulator"])
 def test_each_peer_takes_the_scripts_flags(experiment, peer, tmp_path, monkeypatch):
     monkeypatch.setattr("sac_baseline.STEPS_PER_ROW", 16)

@@ -64,7 +64,7 @@ def assert_same_movement(movements, device):
         assert (movement - movements[0]).norm() < tolerance * movements[0].norm()
 
 
-@over("eapo", "eapo_procgen", "ppo")
+@over("eapo", "eapo_procgen", "discrete", "trpo", "ppo")
 def test_all_four_combinations_give_the_eager_update(experiment, device):
     script, movements = experiment.script, []
     precision = [] if experiment is EAPO else ["--no-bf16"]

@@ -9,6 +9,7 @@ import eapo_continuous
 import eapo_procgen
 import ppo_baseline
 from support import (
+    DISCRETE,
     EAPO,
     EAPO_PROCGEN,
     PPO,
@@ -74,9 +75,8 @@ def test_the_defaults_are_table_3(script, task, expected):
 @pytest.mark.parametrize(("script", "task"), FAMILIES)
 @pytest.mark.parametrize("preset", ["paper", "tuned"])
 def test_the_baseline_shares_every_common_setting(script, task, preset):
-    eapo, ppo = (
-        vars(s.parse_args(["--env-id", task, "--preset", preset])) for s in (script, ppo_baseline)
-    )
+    flags = ["--env-id", task, "--preset", preset]
+    eapo, ppo = (s.get_flags(s.parse_args(flags)) for s in (script, ppo_baseline))
     assert {name for name in eapo.keys() & ppo.keys() if eapo[name] != ppo[name]} == {
         "exp_name",
         "tau",
@@ -92,7 +92,7 @@ def test_a_given_flag_beats_the_task_and_the_preset():
     assert (args.learning_rate, args.anneal_lr, args.squash) == (5e-5, False, True)
 
 
-@on_policy
+@over("eapo", "eapo_procgen", "ppo", "ppo_procgen")
 def test_the_tuned_preset_trains(experiment, tmp_path):
     weights = checkpoint(experiment.train(tmp_path / "run", "--preset", "tuned"))["agent"]
     if "hidden.weight" in weights:  # twice 32 channels, averaged over space
@@ -155,7 +155,7 @@ def test_a_horizon_cannot_shrink(experiment, tmp_path):
     ("env_id", "cause"),
     [
         ("HalfCheeta-v4", "HalfCheetah-v4"),
-        ("CartPole-v1", "Discrete actions"),
+        ("CartPole-v1", "Discrete actions, which eapo_discrete.py takes"),
         ("toy_envs:Ragged-v0", "cannot flatten"),
         ("no_such_module:Task-v0", "no_such_module"),
         ("toy_envs:Peek-v0", "Peak"),
@@ -185,6 +185,12 @@ def test_an_unusable_task_is_refused_with_the_cause(experiment, env_id, cause, t
         (EAPO_PROCGEN, "--env-id starpilt", "Try: starpilot"),
         (EAPO_PROCGEN, "--env-id MazeEasy-v0 --distribution-mode hard", "contradicts"),
         (EAPO_PROCGEN, "--env-id bigfish --distribution-mode memory", "has no"),
+        (DISCRETE, "--env-id Hopper-v4", "--action-bins 7, or use eapo_continuous.py"),
+        (DISCRETE, "--env-id maze", "eapo_procgen.py"),
+        (DISCRETE, "--action-bins 7", "already discrete"),
+        (DISCRETE, "--env-id Hopper-v4 --action-bins 1", "2 or more"),
+        (DISCRETE, "--env-id toy_envs:TwoSteps-v0 --action-bins 3", "finite action bounds"),
+        (EAPO_PROCGEN, "--env-id CartPole-v1", "eapo_discrete.py"),
         (PPO, "--num-levels 500", "--num-levels does not apply"),
         (SAC, "--buffer-size 1e13", "--buffer-size needs"),
         (SAC, "--env-id toy_envs:TwoSteps-v0", "finite bounds"),

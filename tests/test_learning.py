@@ -9,7 +9,7 @@ import torch
 
 import toy_envs
 from eapo_tools.policy import load_policy
-from support import EAPO, SAC, checkpoint, make_agent, over, rows
+from support import SAC, TRPO, checkpoint, make_agent, over, rows
 
 SMALL = "--actor-width 32 --critic-width 32 --num-envs 16 --num-steps 64 --update-epochs 4"
 
@@ -20,16 +20,18 @@ def trained_agent(experiment, folder, flags):
     return agent.requires_grad_(False)
 
 
+@over("eapo", "trpo")
 @pytest.mark.parametrize("tau", [0.2, 0.6])
-def test_eapo_reaches_the_maximum_entropy_optimum(tau, tmp_path):
+def test_eapo_reaches_the_maximum_entropy_optimum(experiment, tau, tmp_path):
     """The best y has sigma = sqrt(tau / 2) e^-x, which leaves a soft value of const - tau x.
 
     So the best x is Gaussian with sigma = sqrt(tau / 2) and mean -tau / 2. An entropy bonus,
     which does not see future entropy, would leave that mean at 0.
     """
     flags = f"{SMALL} --env-id toy_envs:TwoSteps-v0 --tau {tau} --gamma 1 --entropy-gamma 1"
-    flags += " --learning-rate 3e-3 --anneal-lr --total-timesteps 1e5"
-    agent = trained_agent(EAPO, tmp_path / "run", flags)
+    flags += " --learning-rate 3e-3 --anneal-lr --total-timesteps 1e5 --no-squash --no-anneal-tau"
+    flags += " --max-kl 0.004" * (experiment is TRPO)
+    agent = trained_agent(experiment, tmp_path / "run", flags)
     policy = agent.policy(agent.features(torch.tensor([[0, 0], [1, -0.4], [1, 0.1]])))
     sigma = math.sqrt(tau / 2) * np.exp([0, 0.4, -0.1])
     assert policy.loc[:, 0].numpy() == pytest.approx([-tau / 2, 0, 0], abs=0.05)

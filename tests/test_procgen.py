@@ -34,9 +34,10 @@ def test_every_game_steps_and_its_two_sets_of_levels_never_meet(game):
 def test_training_stays_on_the_training_levels(experiment, tmp_path, monkeypatch):
     levels, real_send = set(), experiment.script.Envs.send
 
-    def send(self, actions):
-        levels.update(self.envs.reset()[1]["level_seed"])
-        return real_send(self, actions)
+    def send(self, actions, ids=None):
+        if ids is None:  # evaluation names the environments that are still playing
+            levels.update(self.envs.reset()[1]["level_seed"])
+        return real_send(self, actions, ids)
 
     monkeypatch.setattr(experiment.script.Envs, "send", send)
     flags = ["--num-levels", 3, "--num-evals", 1, "--learning-rate", 0]

@@ -303,7 +303,8 @@ def test_an_extra_optimiser_and_its_scheduler_continue(tmp_path):
     set_up = """    extra = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
     halving = torch.optim.lr_scheduler.ExponentialLR(extra, 0.5)
     with open_run(args, evaluator, extra=extra, halving=halving, """
-    step = 'extra.step(), halving.step()\n            run.log(metrics | {"rate": extra.param_groups[0]["lr"]},'
+    step = "extra.step(), halving.step()\n"
+    step += '            run.log(metrics | {"rate": extra.param_groups[0]["lr"]},'
     copy = edited_copy(
         EAPO, "extra", ("    with open_run(args, evaluator, ", set_up), ("run.log(metrics,", step)
     )

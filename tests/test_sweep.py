@@ -70,7 +70,7 @@ def test_narrowing_and_a_grid_of_flags(capsys):
     ("flags", "cause"),
     [
         ("--tasks Ant-v4", "name a grid"),
-        ("mujoco --methods trpo", "trpo is not one of"),
+        ("mujoco --methods a2c", "a2c is not one of"),
         ("mujoco --seeds 5-1", "5-1"),
         ("mujoco --flags tau", "NAME=VALUE"),
         ("mujoco --flags seed=1,2", "--seeds"),

@@ -1,13 +1,19 @@
-"""--track, with the real client, offline."""
+"""--track, with the real client: offline, and against a stand-in server."""
 
 import json
+import os
+import signal
 import struct
+import subprocess
+import threading
+from pathlib import Path
 
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from support import EAPO, config, every_experiment, rows, run
+from support import EAPO, checkpoint, config, every_experiment, rows, run, wait_until
+from wandb_server import Server
 
 BLOCK = 32768
 
@@ -77,12 +83,47 @@ def test_a_crash_and_a_resume_make_one_run_with_each_row_once(tmp_path, monkeypa
     assert {record.run_id for record in records(folder, "run")} == {config(folder)["run_id"]}
 
 
-def test_an_online_resume_sends_the_rows_that_the_server_lacks(tmp_path, monkeypatch):
-    folder = EAPO.train(tmp_path / "run")
-    monkeypatch.setattr(wandb.Run, "offline", False)
-    monkeypatch.setattr(wandb.Run, "step", 2)
-    EAPO.train(folder, "--track", "--total-timesteps", 64)
-    assert [row["global_step"] for row in history(folder)] == [48, 64]
+@pytest.fixture
+def server(monkeypatch):
+    with Server() as server:
+        threading.Thread(target=server.serve_forever).start()
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        yield server
+        server.shutdown()
+
+
+def received(server):
+    return [json.loads(line)["global_step"] for line in server.history]
+
+
+def test_an_online_resume_sends_only_the_rows_that_the_server_lacks(server):
+    for track, total in ("--track", 32), ("--no-track", 48), ("--track", 64):
+        result = run(EAPO.command("--run-dir", "run", track, "--total-timesteps", total))
+        assert result.returncode == 0, result.stderr
+    assert received(server) == [16, 32, 48, 64]
+
+
+def test_sigterm_to_wandbs_process_too_saves_and_exits_with_143(server, tmp_path):
+    """Slurm signals every process of a job."""
+    flags = ["--run-dir", "run", "--track", "--checkpoint-seconds", 0, "--env-id", "Pendulum-v1"]
+    command, folder = EAPO.command(*flags, "--total-timesteps", 1e9), tmp_path / "run"
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: server.history or process.poll())
+            children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            assert children
+            for pid in *children, process.pid:
+                os.kill(int(pid), signal.SIGTERM)
+            output = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 143 and "Traceback" not in output, output
+    step = checkpoint(folder)["progress"]["global_step"]
+    assert rows(folder)[-1]["global_step"] == step
+    assert run(EAPO.command(*flags, "--total-timesteps", step + 16)).returncode == 0
+    assert received(server) == list(range(16, step + 17, 16))
 
 
 def test_the_video_reaches_wandb(tmp_path):

@@ -94,12 +94,38 @@ class Colours(gym.Env):
 
     def step(self, action):
         self.t += 1
-        reward = float(action == self.colour)
+        reward = float(np.all(action == self.colour))
         return self.frame(), reward, self.t == 4, False, {}
 
 
 class Camera(Colours):
     action_space = Box(-1.0, 1.0, (1,))
+
+
+class Table(gym.Env):
+    """A small MDP. Action a in state s pays PAY[s, a] and leads to NEXT[s, a], or ends at -1."""
+
+    NEXT = np.array([[1, 2, -1], [3, 3, -1], [-1, -1, -1], [-1, -1, -1]])
+    PAY = np.array([[0, 0, 0.2], [0, 0, -0.3], [0, -1, -1], [0, 0, 0]])
+    observation_space, action_space = Discrete(4), Discrete(3, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return 0, {}
+
+    def step(self, action):
+        reward, self.state = self.PAY[self.state, action - 5], self.NEXT[self.state, action - 5]
+        return max(self.state, 0), reward, self.state < 0, False, {}
+
+
+class Dials(Toy):
+    """One step with dials of different sizes. Each pays 1 on its highest setting."""
+
+    action_space = MultiDiscrete([[2, 5], [3, 1]], start=[[0, -2], [7, 0]])
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.zeros(2), float((action == [[1, 2], [9, 0]]).sum()), True, False, {}
 
 
 class Ragged(Toy):
@@ -158,7 +184,7 @@ class Nested(Aim):
 
 for task in Aim, Nested:
     gym.register(f"{task.__name__}-v0", task, max_episode_steps=5, disable_env_checker=True)
-for task in TwoSteps, Peak, Endless, Camera, Ragged:
+for task in TwoSteps, Peak, Endless, Camera, Ragged, Table, Dials:
     gym.register(f"{task.__name__}-v0", task, disable_env_checker=True)
 
 

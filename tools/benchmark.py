@@ -2,7 +2,7 @@
 
     python tools/benchmark.py --quick
 
-Needs stable-baselines3, and a machine with nothing else to do.
+Needs stable-baselines3, sb3-contrib, and a machine with nothing else to do.
 """
 
 import dataclasses
@@ -37,6 +37,11 @@ CASES = {
     "sac": Case("sac_baseline --env-id HalfCheetah-v4 --learning-starts 1"),
     "humanoid": Case("eapo_continuous --env-id Humanoid-v4"),
     "hopper": Case("eapo_continuous --env-id Hopper-v4"),
+    "walker2d": Case("eapo_continuous --env-id Walker2d-v4"),
+    "cartpole": Case("eapo_discrete --env-id CartPole-v1"),
+    "lunarlander": Case("eapo_discrete --env-id LunarLander-v3"),
+    "trpo": Case("eapo_trpo --env-id HalfCheetah-v4"),
+    "trpo-hopper": Case("eapo_trpo --env-id Hopper-v4"),
     "coinrun": Case("eapo_procgen --env-id coinrun"),
     "8-envs": Case("eapo_continuous --num-envs 8"),
     "1024-envs": Case("eapo_continuous --num-envs 1024 --num-steps 8"),

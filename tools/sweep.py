@@ -34,13 +34,13 @@ SET_BY_THE_SWEEP = {
 @dataclasses.dataclass
 class Args:
     grid: tyro.conf.Positional[str | None] = None
-    """mujoco or procgen, the paper's two experiments"""
+    """mujoco or procgen, the paper's two experiments, or discrete"""
     script: Path | None = None
     """instead of a named grid: any script with the flags of ours"""
     tasks: tuple[str, ...] = ()
     """environment ids; by default all of the grid's"""
     methods: tuple[str, ...] = ()
-    """by default the paper's; eapo_tuned, ppo_tuned and sac exist too"""
+    """by default the paper's; docs/sweeps.md lists the others"""
     seeds: tuple[str, ...] = ("1-10",)
     """numbers or ranges, such as 1 2 5-8"""
     total_timesteps: str | None = None
@@ -119,7 +119,7 @@ def choose_tasks(args: Args) -> list[str]:
     if not tasks and not args.grid:
         raise ValueError("--script needs --tasks")
     for task in tasks:
-        if args.grid and family_of(task) != args.grid:
+        if args.grid and paper.is_procgen(task) != (args.grid == "procgen"):
             raise ValueError(f"--tasks: {task} is not a {args.grid} task")
     return tasks or FAMILIES[args.grid or ""].tasks
 

@@ -1,6 +1,6 @@
 """The task families: what the sweep, the report and the benchmark know about each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import paper
 
@@ -31,11 +31,31 @@ FAMILIES = {
             "eapo_tuned": "eapo_continuous.py --preset tuned",
             "ppo_tuned": "ppo_baseline.py --preset tuned",
             "sac": "sac_baseline.py",
+            "eapo_trpo": "eapo_trpo.py",
+            "trpo": "eapo_trpo.py --tau 0",
+            "eapo_bins7": "eapo_discrete.py --action-bins 7",
         },
         make_envs="make_continuous_envs",
         runs_per_gpu=8,  # they wait on the simulator
         scale="Tianshou's PPO at 3M steps",
         per_task_flags=("entropy_gamma", "entropy_gae_lambda"),
+    ),
+    "discrete": Family(
+        title="Discrete actions",
+        tasks=["CartPole-v1", "Acrobot-v1", "LunarLander-v3", "MiniGrid-DoorKey-8x8-v0"],
+        methods={"eapo": "eapo_discrete.py", "ppo_ent0.01": "eapo_discrete.py --ent-coef 0.01"},
+        more_methods={"ppo": "eapo_discrete.py --ent-coef 0"},
+        make_envs="make_discrete_envs",
+        runs_per_gpu=8,
+        scale="",
+        per_task_flags=(
+            "entropy_gamma",
+            "gamma",
+            "num_envs",
+            "num_steps",
+            "tau",
+            "total_timesteps",
+        ),
     ),
     "procgen": Family(
         title="Procgen",
@@ -57,5 +77,8 @@ FAMILIES = {
 }
 
 
-def family_of(task: str) -> str:
+def family_of(task: str, flags: dict[str, Any] | None = None) -> str:
+    """Only a run's flags tell whether a task is discrete. One with binned actions is not."""
+    if flags and flags.get("action_bins", True) is None:
+        return "discrete"
     return "procgen" if paper.is_procgen(task) else "mujoco"

@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from sb3_contrib import TRPO
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -117,6 +118,26 @@ class ImpalaFeatures(BaseFeaturesExtractor):
         return self.agent.features(frames.permute(0, 2, 3, 1))
 
 
+def mlp_policy(args: Any, task: Any) -> dict[str, Any]:
+    """The script's layer sizes and activation."""
+    policy: dict[str, Any] = {
+        "net_arch": {"pi": [args.actor_width] * 2, "vf": [args.critic_width] * 2}
+    }
+    if isinstance(task.action_space, gym.spaces.Box):
+        return policy | {"activation_fn": torch.nn.ReLU, "log_std_init": -1}
+    return policy | {"activation_fn": torch.nn.Tanh}
+
+
+def make_trpo(script: Any, args: Any, task: Any, pool: VecEnv) -> BaseAlgorithm:
+    return TRPO(
+        "MlpPolicy", VecNormalize(pool, norm_reward=False), args.learning_rate, args.num_steps,
+        args.num_envs * args.num_steps // args.num_minibatches, args.gamma, args.cg_iterations,
+        args.cg_damping, args.backtrack_coef, args.backtracks, args.update_epochs, args.gae_lambda,
+        target_kl=args.max_kl, policy_kwargs=mlp_policy(args, task), seed=args.seed,
+        device=args.job.device,
+    )  # fmt: skip
+
+
 def make_ppo(script: Any, args: Any, task: Any, pool: VecEnv) -> BaseAlgorithm:
     policy: dict[str, Any]
     if task.frames:
@@ -124,9 +145,7 @@ def make_ppo(script: Any, args: Any, task: Any, pool: VecEnv) -> BaseAlgorithm:
         policy["features_extractor_class"] = ImpalaFeatures
         policy["features_extractor_kwargs"] = {"agent": script.ImpalaAgent(task, args)}
     else:
-        policy = {"net_arch": {"pi": [args.actor_width] * 2, "vf": [args.critic_width] * 2}}
-        policy |= {"activation_fn": torch.nn.ReLU, "log_std_init": -1}
-        pool = VecNormalize(pool, norm_reward=False)
+        policy, pool = mlp_policy(args, task), VecNormalize(pool, norm_reward=False)
     return PPO(
         "MlpPolicy", pool, args.learning_rate, args.num_steps,
         args.num_envs * args.num_steps // args.num_minibatches, args.update_epochs, args.gamma,
@@ -164,13 +183,13 @@ def main(peer: str, script_name: str, *flags: str) -> None:
     script = scripts.load(script_name)
     args = script.parse_args(list(flags))
     args.job.bf16 = False
-    make_envs = getattr(script, FAMILIES[family_of(args.env_id)].make_envs)
+    make_envs = getattr(script, FAMILIES[family_of(args.env_id, vars(args))].make_envs)
     envs = make_envs(args, script.draw_seeds(args.seed, "train", 0, args.num_envs))
     stopwatch = Stopwatch(Path(args.job.run_dir), scripts.steps_per_row(script_name, *flags))
     if peer == "simulator":
         simulate(envs.envs, args.total_timesteps, stopwatch)
     else:
-        make_model = make_sac if script_name == "sac_baseline" else make_ppo
+        make_model = {"sac_baseline": make_sac, "eapo_trpo": make_trpo}.get(script_name, make_ppo)
         model = make_model(script, args, envs.task, PoolAdapter(envs.envs, stopwatch))
         model.learn(args.total_timesteps, Timing(stopwatch))
 

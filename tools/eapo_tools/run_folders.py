@@ -170,7 +170,7 @@ def load(roots: list[Path], ignore_source: bool = False) -> tuple[dict[str, Meth
             notes.append(f"{folder}: damaged: {type(error).__name__}: {error}")
     families = {}
     for name, family in FAMILIES.items():
-        if members := [run for run in runs if family_of(run.task) == name]:
+        if members := [run for run in runs if family_of(run.task, run.settings) == name]:
             families[name] = group(members, family.per_task_flags, notes)
             notes += gaps(families[name])
     return families, notes

@@ -6,7 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-NAMES = ["eapo_continuous", "eapo_procgen", "ppo_baseline", "sac_baseline"]
+NAMES = [
+    "eapo_continuous",
+    "eapo_procgen",
+    "eapo_discrete",
+    "eapo_trpo",
+    "ppo_baseline",
+    "sac_baseline",
+]
 DIVIDER = "\n# =================="
 # the root of a clone, or site-packages
 FOLDER = next(p for p in Path(__file__).resolve().parents if (p / f"{NAMES[0]}.py").exists())
