@@ -395,9 +395,10 @@ def make_gradient_step(
     loss_fn: Callable, agent: Any, optimizer: torch.optim.Optimizer, rollout: Batch, args: Args
 ) -> Callable[[Tensor], dict[str, Tensor]]:
     """One Adam step on the samples at the given indices."""
+    stored = vars(rollout)
 
     def minibatch_loss(indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        batch = {k: x.flatten(0, 1).index_select(0, indices) for k, x in vars(rollout).items()}
+        batch = {k: x.flatten(0, 1).index_select(0, indices) for k, x in stored.items()}
         loss, terms = loss_fn(agent, Batch(**batch), args)
         return loss, {name: term.detach() for name, term in terms.items()}
 
