@@ -5,7 +5,7 @@ import json
 import eapo_continuous
 import eapo_procgen
 import ppo_baseline
-from eapo_tools import paper
+from eapo_tools import methods, paper, run_folders
 
 
 def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, **flags):
@@ -14,7 +14,9 @@ def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, *
     script = ppo_baseline if "ent_coef" in flags else eapo_procgen if procgen else eapo_continuous
     env_id = f"{task.title()}Easy-v0" if task in paper.GAMES else task
     flags |= {"env_id": env_id, "seed": seed, "exp_name": name, "total_timesteps": total}
-    config = script.describe_run(script.make_args(flags | {"cuda": False})) | {"finished": True}
+    config = script.describe_run(
+        script.make_args(flags | {"cuda": False, "run_dir": str(root)})
+    ) | {"finished": True}
     folder = root / (folder or f"{name}/{task}/{seed}")
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -25,7 +27,10 @@ def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, *
                 score * i / rows,
             )
             print(
-                json.dumps(when | {"charts/episodes": 1, "charts/episodic_return": value}),
+                json.dumps(
+                    when
+                    | {"charts/episodes": 1, "charts/episodic_return": value, "losses/approx_kl": i}
+                ),
                 file=file,
             )
             if i % (rows // 5) == 0:
@@ -33,3 +38,8 @@ def write_run(root, name, task, seed, score, total=1000, rows=10, folder=None, *
                 row |= {"eval_train/episodic_return": value + 1} if procgen else {}
                 print(json.dumps(when | row), file=file)
     return folder
+
+
+def families_in(roots, **options):
+    runs, notes = run_folders.read_runs(roots, **options)
+    return methods.by_family(runs, notes), notes

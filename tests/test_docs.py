@@ -1,5 +1,6 @@
 """The manual's examples and names match the code."""
 
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -98,3 +99,32 @@ def test_the_documented_sweeps_are_accepted(command, tmp_path, capsys):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def python_example(page, heading):
+    section = (ROOT / page).read_text().split(f"## {heading}\n")[1]
+    return re.search(r"```python\n(.*?)```", section, re.S)[1]
+
+
+def test_the_optuna_study_finds_its_best_run_and_outlives_a_failed_one(tmp_path, monkeypatch):
+    real, tiny = EAPO.script.main, EAPO.argv("--num-evals", 1, "--eval-max-steps", 20)
+    calls = itertools.count()
+
+    def small_main(argv):
+        return real([*argv, *tiny, *(["--learning-rate=1e30"] if next(calls) == 0 else [])])
+
+    monkeypatch.setattr(EAPO.script, "main", small_main)
+    example = {}
+    exec(python_example("docs/sweeps.md", "With Optuna").replace("=30", "=4"), example)
+    study, done = example["study"], [f for f in tmp_path.glob("runs/*") if config(f)["finished"]]
+    assert [trial.state.name for trial in study.trials] == ["FAIL", *["COMPLETE"] * 3]
+    score, folder = max((rows(f)[-1]["eval/episodic_return"], f) for f in done)
+    assert (score, config(folder)["args"]["tau"]) == (study.best_value, study.best_params["tau"])
+
+
+def test_the_readmes_excerpt_is_from_the_script():
+    source = [line.strip() for line in (ROOT / "eapo_continuous.py").read_text().splitlines()]
+    excerpt = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    quoted = [line.strip() for line in excerpt.splitlines() if line and line[0] != "#"]
+    remaining = iter(source)
+    assert len(quoted) >= 8 and all(line in remaining for line in quoted)  # and in this order

@@ -1,28 +1,40 @@
-"""The report: which runs count, the statistics, and the files."""
+"""The report: which runs count, how they are ranked, and the files."""
 
 import csv
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
-import export
 import report
-from eapo_tools import paper, run_folders, scores, tables
-from fake_runs import write_run
+from eapo_tools import methods, paper, run_folders, scores, tables
+from fake_runs import families_in, write_run
 from support import ROOT, contents
 
 PAPER_FLAGS = [{"tau": 0.02}, {"tau": 0.005}, {"ent_coef": 0.01}, {"ent_coef": 0.001}]
-samples = st.lists(st.integers(-9, 9), min_size=1, max_size=7).map(np.array)
 
 
 def load(roots, ignore_source=False):
-    families, notes = run_folders.load(roots, ignore_source)
-    return families["mujoco"], notes
+    families, notes = families_in(roots, ignore_source=ignore_source)
+    return families["mujoco"], [*notes, *methods.gaps(families["mujoco"])]
+
+
+def read_csv(name):
+    with open(f"report/{name}.csv", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def page():
+    return Path("report/report.md").read_text()
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """test_figures.py looks at them."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 def test_table_1s_means_give_its_normalised_scores(tmp_path):
@@ -42,7 +54,7 @@ def test_table_1s_means_give_its_normalised_scores(tmp_path):
 def test_some_games_are_set_against_the_same_games_of_the_paper(tmp_path):
     write_run(tmp_path, "eapo", "maze", 1, 7.5)
     write_run(tmp_path, "eapo", "coinrun", 1, 10)
-    *_, some, everything = tables.table_1(run_folders.load([tmp_path])[0]["procgen"])
+    *_, some, everything = tables.table_1(families_in([tmp_path])[0]["procgen"])
     assert some[:3] == ["Normalised, 2 games: coinrun, maze", "0.75", "0.48"]
     assert everything[:3] == ["Normalised, 16 games", "", "0.54"]
 
@@ -66,8 +78,8 @@ def test_different_settings_are_never_averaged(tmp_path):
     write_run(tmp_path, "c", "Ant-v4", 2, 1, track=True)
     write_run(tmp_path, "c", "Hopper-v4", 1, 1, entropy_gamma=0.999)
     write_run(tmp_path, "c", "Hopper-v4", 1, 1, entropy_gamma=0.999, folder="rerun")
-    methods, notes = load([tmp_path, tmp_path / "c"])
-    assert {name: [len(runs) for runs in tasks.values()] for name, tasks in methods.items()} == {
+    found, notes = load([tmp_path, tmp_path / "c"])
+    assert {name: [len(runs) for runs in tasks.values()] for name, tasks in found.items()} == {
         "a [tau=0.05]": [1],
         "a [tau=0.1]": [1],
         "b [total_timesteps=1000]": [1],
@@ -116,8 +128,8 @@ def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):
     logs[3].with_name("config.json").write_text("{")
     logs[4].write_text(text[:-9])
     logs[5].write_text("[]\n")
-    methods, notes = load([tmp_path])
-    assert [run.seed for run in methods["a"]["Ant-v4"]] == [0]
+    found, notes = load([tmp_path])
+    assert [run.seed for run in found["a"]["Ant-v4"]] == [0]
     causes = ["unfinished", "line 1", "damaged", "no final evaluation", "damaged"]
     for note, log, cause in zip(notes, logs[1:], causes, strict=True):
         assert note.startswith(str(log.parent)) and cause in note
@@ -126,59 +138,141 @@ def test_damaged_and_unfinished_runs_are_named_and_left_out(tmp_path):
 def test_the_same_input_gives_the_same_files_and_names_stay_text(tmp_path):
     for name, seed in itertools.product(["=1+1", "_$a^|<b>$"], [1, 2, 3]):
         write_run(tmp_path / "runs", name, "Ant-v4", seed, seed**2)
-    report.main([])
+    report.main(["--formats", "pdf", "svg"])
     first = contents(tmp_path / "report")
-    report.main([])
+    report.main(["--formats", "pdf", "svg"])
     assert contents(tmp_path / "report") == first
     assert r"| \_\$a^\|\<b\>\$ |" in (tmp_path / "report" / "report.md").read_text()
     assert "Ant-v4,'=1+1,1k,3," in (tmp_path / "report" / "mujoco_returns.csv").read_text()
 
 
-def test_an_export_gives_the_same_curves_and_never_replaces_a_run(tmp_path):
-    folder = write_run(tmp_path / "runs", "a", "maze", 1, 7, total=5000, rows=500)
-    export.export(tmp_path / "runs", tmp_path / "small")
-    full, small = (
-        run_folders.load([tmp_path / name])[0]["procgen"]["a"]["maze"][0]
-        for name in ("runs", "small")
-    )
-    assert len(full.curves[run_folders.TRAINING]) == 50
-    for metric, curve in full.curves.items():
-        assert small.curves[metric] == pytest.approx(curve, abs=1e-3)
-    (folder / "checkpoint.pt").touch()
-    with pytest.raises(SystemExit, match="full run"):
-        export.export(tmp_path / "runs", tmp_path / "runs")
-
-
 @pytest.mark.parametrize("eapo", ["eapo", "eapo_tuned"])  # these two share an exp_name
 def test_format_1_folders_are_read(eapo):
     folders = [ROOT / "tests" / "format_1" / name for name in (eapo, "eapo_procgen", "ppo", "sac")]
-    families, notes = run_folders.load(folders)
-    methods, procgen = families["mujoco"], families["procgen"]
-    assert (list(methods), notes) == (["eapo_continuous", "ppo_baseline", "sac_baseline"], [])
+    families, notes = families_in(folders)
+    found, procgen = families["mujoco"], families["procgen"]
+    assert (list(found), notes) == (["eapo_continuous", "ppo_baseline", "sac_baseline"], [])
     assert list(procgen) == ["eapo_procgen"]
 
 
-@given(samples, samples)
-def test_the_interquartile_mean_is_the_mean_of_the_middle_half(x, y):
-    pooled = np.sort(np.r_[np.repeat(x, 4 * len(y)), np.repeat(y, 4 * len(x))])
-    expected = pooled[len(pooled) // 4 : -len(pooled) // 4].mean()
-    assert scores.interquartile_mean({"a": x, "b": y}).value == pytest.approx(expected, abs=1e-9)
+def test_a_stray_file_hides_no_run(tmp_path):
+    write_run(tmp_path, "a", "Ant-v4", 1, 1)
+    for name in "sweep.log", "config.json":
+        (tmp_path / name).write_text("mine")
+    found, notes = load([tmp_path])
+    assert (list(found), notes) == (["a"], [])
 
 
-@given(samples, samples, samples)
-def test_the_probability_of_being_better_counts_pairs_within_shared_tasks(x, y, z):
-    def chance(first, second):
-        return np.mean([(a > b) + (a == b) / 2 for a in first for b in second])
+def write_grid(root, seeds=3):
+    """The return is 100 less 100 |tau - 0.1|, less 1 with the longer horizon, plus the seed."""
+    for tau, gamma, seed in itertools.product([0.01, 0.1, 0.3], [0.9, 0.99], range(seeds)):
+        name = f"eapo_entropy-gamma={gamma}_tau={tau}"
+        score = 100 - 100 * abs(tau - 0.1) - (gamma == 0.99) + seed
+        write_run(root / "runs", name, "CheetahRun-v1", seed, score, tau=tau, entropy_gamma=gamma)
 
-    estimate = scores.probability_better({"a": x, "b": y, "c": z}, {"a": y, "b": z})
-    assert estimate.value == pytest.approx((chance(x, y) + chance(y, z)) / 2)
+
+def test_settings_are_ranked_by_the_flags_that_vary(tmp_path, no_figures):
+    write_grid(tmp_path)
+    report.main([])
+    assert (
+        "| Rank | entropy_gamma | tau | Seeds | IQM | Mean | Runs | P(better) |\n"
+        "| --- | --- | --- | --- | --- | --- | --- | --- |\n"
+        "| 1 | 0.9 | 0.1 | 3 | 101 | 101 | 100; 101; 102 | baseline |\n"
+        "| 2 | 0.99 | 0.1 | 3 | 100 | 100 | 99.0; 100; 101 | 0.222 |\n"
+        "| 3 | 0.9 | 0.01 | 3 | 92.0 | 92.0 | 91.0; 92.0; 93.0 | 0 |\n"
+    ) in page()
+    ranked = read_csv("mujoco_ranking")
+    assert [float(row["IQM"]) for row in ranked] == [101, 100, 92, 91, 81, 80]
+    assert {row["Baseline"] for row in ranked} == {"\u03b3_H=0.9, \u03c4=0.1"}
 
 
-def test_the_interval_is_a_bootstrap_within_each_task():
-    rng = np.random.default_rng(0)
-    data = {"a": rng.normal(0, 1, 10), "b": rng.normal(3, 1, 10)}
-    draws = np.sort(np.hstack([rng.choice(x, (20_000, 10)) for x in data.values()]))
-    expected = np.percentile(draws[:, 5:15].mean(1), [2.5, 97.5])
-    assert scores.interquartile_mean(data)[1:] == pytest.approx(expected, abs=0.04)
-    assert scores.interquartile_mean({"a": np.zeros(4), "b": np.ones(4)}) == (0.5, 0.5, 0.5)
-    assert np.isnan(scores.interquartile_mean({"a": np.ones(1)}).low)
+def test_the_tidy_csv_has_a_row_for_each_run(tmp_path, no_figures):
+    write_grid(tmp_path)
+    report.main(["--metrics", "approx_kl"])
+    table = read_csv("runs")
+    assert len(table) == 18
+    for row in table:
+        tau, longer = float(row["tau"]), row["entropy_gamma"] == "0.99"
+        expected = 100 - 100 * abs(tau - 0.1) - longer + int(row["seed"])
+        assert float(row["eval/episodic_return"]) == pytest.approx(expected)
+        assert (row["losses/approx_kl"], row["finished"]) == ("10", "True")
+        assert Path(row["folder"], "config.json").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["entropy_gamma=0.9, tau=0.01", "*0.9_tau=0.01", "\u03b3_H=0.9, *0.01"]
+)
+def test_comparisons_are_with_the_named_baseline(name, tmp_path, no_figures):
+    write_grid(tmp_path, seeds=5)
+    report.main(["--baseline", name])
+    ranked = read_csv("mujoco_ranking")
+    assert [row["P(better)"] for row in ranked] == ["1", "1", "", "0.32", "0", "0"]
+    assert float(ranked[0]["IQM from"]) < 102 < float(ranked[0]["IQM to"])
+    assert 0.5 < float(ranked[0]["P from"]) < 0.9
+
+
+def test_only_equal_tasks_and_budgets_are_ranked_together(tmp_path, no_figures):
+    for name, total, tasks in [("a", 1000, 2), ("b", 1000, 2), ("long", 5000, 2), ("one", 1000, 1)]:
+        for task in paper.MUJOCO_TASKS[:tasks]:
+            write_run(tmp_path / "runs", name, task, 1, 4079 * len(name) + (name == "b"), total)
+    report.main([])
+    ranked = read_csv("mujoco_ranking")
+    fields = itertools.groupby(ranked, lambda row: row["Ranking"])
+    assert {title: [row["Method"] for row in rows] for title, rows in fields} == {
+        "Ant-v4, HalfCheetah-v4 at 1k steps": ["b", "a"],
+        "Ant-v4, HalfCheetah-v4 at 5k steps": ["long"],
+        "Ant-v4 at 1k steps": ["one", "b", "a"],
+        "Ant-v4 at 5k steps": ["long"],
+        "HalfCheetah-v4 at 1k steps": ["b", "a"],
+        "HalfCheetah-v4 at 5k steps": ["long"],
+    }
+    assert float(ranked[1]["Mean"]) == pytest.approx((1 + 4079 / 7337) / 2)
+
+
+def test_the_units_of_a_new_task_do_not_decide_the_ranking(tmp_path, no_figures):
+    returns = {"a": [2e-4, 2e-4, 0], "b": [2e-5, 1e-4, 9e6]}
+    for name, (i, task) in itertools.product(returns, enumerate(["A-v0", "B-v0", "C-v0"])):
+        write_run(tmp_path / "runs", name, task, 1, returns[name][i])
+    report.main([])
+    first, second, *_ = read_csv("mujoco_ranking")
+    assert (first["Method"], first["Mean"], second["Mean"]) == ("a", "0.666667", "0.333333")
+    assert "| 0.000200 |" in page() and "| 2.00e-05 |" in page()
+
+
+def test_unfinished_runs_are_listed_on_request_and_never_ranked(tmp_path, no_figures):
+    for name, seed, score in ("a", 1, 10), ("a", 2, 1000), ("b", 1, 1000):
+        log = write_run(tmp_path / "runs", name, "Ant-v4", seed, score) / "metrics.jsonl"
+        if score == 1000:
+            log.write_text("".join(log.read_text().splitlines(True)[:7]))
+    report.main(["--unfinished"])
+    assert [(row["Method"], row["Mean"]) for row in read_csv("mujoco_ranking")] == [("a", "10")]
+    assert "| b | Ant-v4 | 1 | 500 of 1k | 400 | 500 |" in page()
+    assert [row["finished"] for row in read_csv("runs")] == ["True", "False", "False"]
+
+
+def test_a_sweep_that_has_only_just_begun_gets_a_report_with_no_figure(tmp_path):
+    (write_run(tmp_path / "runs", "a", "maze", 1, 1) / "metrics.jsonl").write_text("")
+    with pytest.raises(SystemExit, match="--unfinished"):
+        report.main([])
+    report.main(["--unfinished"])
+    assert "| a | maze | 1 | 0 of 1k |" in page() and not list(tmp_path.glob("report/*.png"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--methods eapoo", "no run has eapoo. The nearest are: eapo_"),
+        ("--metrics aprox_kl", "The nearest are: losses/approx_kl"),
+        ("--tasks Ant", "no run has Ant"),
+        ("--baseline *tau=0.1", "needs one method"),
+        ("--baseline sac", "no run has sac"),
+        ("--methods eapo* --labels A", "needs one method"),
+        ("--labels A B", "one different label for each"),
+        ("--width wide", "not column, page"),
+    ],
+)
+def test_a_bad_choice_is_refused_before_anything_is_written(flags, cause, tmp_path):
+    write_grid(tmp_path, seeds=1)
+    with pytest.raises(SystemExit, match=cause):
+        report.main(flags.split())
+    assert not (tmp_path / "report").exists()

@@ -26,7 +26,7 @@ from support import (
 
 
 def commands(flags, capsys):
-    sweep.main([*flags.split(), "--dry-run"])
+    sweep.main(["--dry-run", *flags.split()])
     return [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
 
 
@@ -74,6 +74,13 @@ def test_narrowing_and_a_grid_of_flags(capsys):
         ("mujoco --seeds 5-1", "5-1"),
         ("mujoco --flags tau", "NAME=VALUE"),
         ("mujoco --flags seed=1,2", "--seeds"),
+        ("mujoco --flags tau=0.01,1 -- --tau 0.3", "--tau is given for every run, but --flags"),
+        ("mujoco --flags anneal_lr=true,false -- --no-anneal-lr", "--anneal-lr is given"),
+        ("mujoco --flags total-timesteps=1e3,1e4 --total-timesteps 1e5", "--total-timesteps is"),
+        ("mujoco -- --tau=0.3", "the method ppo_tau0.05 sets it"),
+        ("mujoco --flags total-timesteps=1,000,000", "commas separate"),
+        ("mujoco --seeds 1-1000000000", "over 100,000 runs"),
+        ("mujoco --seeds 1-9999 --flags tau=1,2", "399,960 runs"),
         ("procgen --tasks Ant-v4", "not a procgen task"),
         ("--script absent.py --tasks Ant-v4", "absent.py"),
     ],
@@ -81,6 +88,37 @@ def test_narrowing_and_a_grid_of_flags(capsys):
 def test_a_bad_grid_is_refused(flags, cause, capsys):
     with pytest.raises(SystemExit, match=cause):
         commands(flags, capsys)
+
+
+def test_values_keep_their_spaces_and_json_its_commas():
+    typed = ("wandb-project-name=my proj, b", 'env_kwargs={"g": 9.8, "m": [1, 2]},{}')
+    jobs = sweep.plan(sweep.Args("mujoco", None, ("ant",), ("eapo",), ("1",), flags=typed), [])
+    runs = [parsed(job.command()) for job in jobs]
+    assert [(args.env_kwargs, args.job.wandb_project_name) for args in runs] == [
+        (options, name) for options in ({"g": 9.8, "m": [1, 2]}, {}) for name in ("my proj", "b")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--tau=-1", "--tau -1 is not 0 or more"), ("--taw=1", "options: --taw")]
+)
+def test_a_job_that_fails_raises_its_cause_for_slurm(flag, cause, tmp_path):
+    job = launch.Job([str(ROOT / "eapo_continuous.py"), flag], tmp_path / "run")
+    job.prepare()
+    with pytest.raises(RuntimeError, match=cause):
+        job()
+
+
+def test_old_results_never_pass_for_those_of_an_edited_script(tmp_path, capsys):
+    (script := tmp_path / "mine.py").write_text("pass\n# ==================\n")
+    flags = f"--script {script} --tasks Ant-v4 --seeds 1"
+    assert run([*SWEEP, *flags.split()]).returncode == 0
+    script.write_text("pass\n# ==================\nanother_tail = 1\n")
+    assert commands(flags, capsys) == []
+    script.write_text("another_method = 1\n# ==================\n")
+    with pytest.raises(SystemExit, match=r"another version of mine\.py"):
+        commands(flags, capsys)
+    assert commands(f"{flags} --ignore-source", capsys) == []
 
 
 @pytest.mark.parametrize(
@@ -125,10 +163,7 @@ def test_failures_are_named_finished_runs_skipped_and_the_report_reads_the_rest(
     assert [shlex.split(line)[-1] for line in again.stdout.splitlines()] == [str(bad)]
     report.main([])
     text = (tmp_path / "report" / "report.md").read_text()
-    assert (
-        f"| Hopper-v4 | eapo_tau=0.1 | 32 | 1 | {rows(good)[-1]['eval/episodic_return']:.2f} |"
-        in text
-    )
+    assert f"| 1 | eapo | 1 | {rows(good)[-1]['eval/episodic_return']:#.3g} |" in text
     assert "eapo_tau=-1/Hopper-v4/seed_1: missing" in text
 
 

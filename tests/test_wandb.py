@@ -2,17 +2,21 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import struct
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 import wandb
+import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
-from support import EAPO, checkpoint, config, every_experiment, rows, run, wait_until
+from support import EAPO, ROOT, checkpoint, config, every_experiment, rows, run, wait_until
 from wandb_server import Server
 
 BLOCK = 32768
@@ -130,3 +134,25 @@ def test_the_video_reaches_wandb(tmp_path):
     folder = EAPO.train(tmp_path / "run", "--track", "--capture-video", "--env-id", "Pendulum-v1")
     last = list(history(folder))[-1]
     assert (last["video._type"], last["global_step"]) == ("video-file", 48)
+
+
+def test_wandbs_agent_runs_the_documented_sweep(server, tmp_path, monkeypatch):
+    """The stand-in server plays the search, and asks for one tiny run."""
+    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)[1]
+    documented = yaml.safe_load(text)
+    shutil.copy(ROOT / documented["program"], tmp_path)
+    chosen = {
+        name: each.get("value", each.get("max", each.get("values", [None])[0]))
+        for name, each in documented["parameters"].items()
+    }
+    chosen |= {"total_timesteps": 16, "num_envs": 2, "num_steps": 8, "eval_episodes": 1}
+    chosen |= {"eval_max_steps": 5, "run_dir": "run"}
+    server.sweep_config = text
+    server.commands = [{"type": "run", "run_id": "trial1", "program": documented["program"]}]
+    server.commands[0]["args"] = {name: {"value": value} for name, value in chosen.items()}
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    result = run([sys.executable, "-m", "wandb", "agent", "--count=1", "lab/eapo/s1"], timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert config(tmp_path / "run")["args"]["tau"] == chosen["tau"], result.stderr
+    assert server.run["name"] == "trial1"
+    assert documented["metric"]["name"] in json.loads(server.history[-1])

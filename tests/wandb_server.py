@@ -28,6 +28,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.history, self.run = f"http://127.0.0.1:{self.server_port}", [], None
+        self.sweep_config, self.commands = "", []  # for a sweep's agent
 
     def answer(self, query, variables):
         project = {"id": "p", "name": "eapo", "entity": {"id": "e", "name": "lab"}}
@@ -46,6 +47,16 @@ class Server(ThreadingHTTPServer):
                 "wandbConfig": '{"t": {}}',
             }
             return {"model": project | {"bucket": self.run and self.run | state}}
+        if "upsertSweep" in query:
+            return {"upsertSweep": {"sweep": {"name": "s1", "project": project}}}
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "a1"}}}
+        if "agentHeartbeat" in query:
+            commands, self.commands = self.commands, []
+            return {"agentHeartbeat": {"agent": {"id": "a1"}, "commands": json.dumps(commands)}}
+        if "sweep(" in query:
+            sweep = {"id": "s1", "name": "s1", "state": "RUNNING", "config": self.sweep_config}
+            return {"project": {"sweep": sweep | {"runs": {"edges": []}}}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
         if "createArtifact(" in query:  # as if it already had these files

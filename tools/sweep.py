@@ -9,11 +9,13 @@ Whatever follows a lone -- goes to every run unchanged.
 
 import dataclasses
 import itertools
+import math
 import os
 import re
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import tyro
@@ -21,13 +23,14 @@ from tqdm import tqdm
 
 from eapo_tools import paper, scripts
 from eapo_tools.families import FAMILIES, family_of
-from eapo_tools.launch import Job, Slurm, run_locally, run_on_slurm, usable_cores
+from eapo_tools.launch import Job, Slurm, flag_names, run_locally, run_on_slurm, usable_cores
 
+MOST_RUNS = 100_000
 SET_BY_THE_SWEEP = {
-    "env-id": "--tasks",
+    "env_id": "--tasks",
     "seed": "--seeds",
-    "run-dir": "--out",
-    "exp-name": "--flags",
+    "run_dir": "--out",
+    "exp_name": "--flags",
 }
 
 
@@ -73,22 +76,35 @@ def parse_seeds(typed: tuple[str, ...]) -> list[int]:
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:
             raise ValueError(f"--seeds: {word} is neither a number nor a range such as 1-10")
+        if span.stop - span.start > MOST_RUNS:
+            raise ValueError(f"--seeds: {word} makes over {MOST_RUNS:,} runs")
         seeds.update(span)
     return sorted(seeds)
 
 
-def parse_flags(typed: tuple[str, ...]) -> list[dict[str, str]]:
-    """Every combination of the values."""
+def split_values(listed: str) -> list[str]:
+    """Split at the commas, except for those inside a JSON object."""
+    values, depth = [""], 0
+    for character in listed:
+        depth += (character == "{") - (character == "}")
+        if character == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += character
+    return list(dict.fromkeys(filter(None, map(str.strip, values))))
+
+
+def parse_flags(typed: tuple[str, ...]) -> dict[str, list[str]]:
     axes = {}
     for flag in typed:
-        name, _, listed = flag.replace(" ", "").partition("=")
-        name, values = name.replace("_", "-"), words((listed,))
+        name, _, listed = flag.partition("=")
+        name, values = name.strip().replace("_", "-"), split_values(listed)
         if not name or not values or name in axes:
             raise ValueError(f"--flags: {flag} should be NAME=VALUE,VALUE, with each name once")
-        axes[name] = list(dict.fromkeys(values))
-    names = sorted(axes)
-    choices = itertools.product(*(axes[name] for name in names))
-    return [dict(zip(names, values, strict=True)) for values in choices]
+        if "000" in values:
+            raise ValueError(f"--flags: commas separate the values of {flag}; write 1e6 or 1000000")
+        axes[name] = values
+    return dict(sorted(axes.items()))
 
 
 def as_arguments(name: str, value: str) -> list[str]:
@@ -124,18 +140,31 @@ def choose_tasks(args: Args) -> list[str]:
     return tasks or FAMILIES[args.grid or ""].tasks
 
 
+def refuse_clashes(axes: list[str], passed_on: list[str], methods: dict[str, list[str]]) -> None:
+    """A flag that is given twice would leave a run under the name of the value that lost."""
+    swept, passed = flag_names([f"--{name}" for name in axes]), flag_names(passed_on)
+    owners = {name: f"the method {m}" for m, flags in methods.items() for name in flag_names(flags)}
+    owners |= dict.fromkeys(swept, "--flags")
+    for name in sorted(swept | passed):
+        flag = f"--{name.replace('_', '-')}"
+        if name in SET_BY_THE_SWEEP:
+            raise ValueError(f"the sweep sets {flag} itself, from {SET_BY_THE_SWEEP[name]}")
+        if name in passed and name in owners:
+            raise ValueError(f"{flag} is given for every run, but {owners[name]} sets it too")
+
+
 def plan(args: Args, passed_on: list[str]) -> list[Job]:
     """Seed by seed, so that a sweep cut short still has every method on every task."""
-    methods, tasks, settings = choose_methods(args), choose_tasks(args), parse_flags(args.flags)
-    for word in [*args.flags, *(word for word in passed_on if word.startswith("--"))]:
-        name = word.lstrip("-").split("=")[0].replace("_", "-")
-        if name in SET_BY_THE_SWEEP:
-            raise ValueError(f"the sweep sets --{name} itself, from {SET_BY_THE_SWEEP[name]}")
+    methods, tasks, axes = choose_methods(args), choose_tasks(args), parse_flags(args.flags)
     if args.total_timesteps:
         passed_on = ["--total-timesteps", args.total_timesteps, *passed_on]
+    refuse_clashes(list(axes), passed_on, methods)
+    grid: list[Any] = [parse_seeds(args.seeds), tasks, methods, *axes.values()]
+    if (count := math.prod(map(len, grid))) > MOST_RUNS:
+        raise ValueError(f"this grid has {count:,} runs, and the most is {MOST_RUNS:,}")
     jobs = []
-    grid = itertools.product(parse_seeds(args.seeds), tasks, methods, settings)
-    for seed, task, method, setting in grid:
+    for seed, task, method, *values in itertools.product(*grid):
+        setting = dict(zip(axes, values, strict=True))
         name = "_".join([method, *(f"{flag}={value}" for flag, value in setting.items())])
         folder = args.out.resolve() / quote(name, "=+") / quote(task, "") / f"seed_{seed}"
         arguments = [*methods[method], "--env-id", task, "--seed", str(seed), "--exp-name", name]

@@ -12,7 +12,7 @@ class Family(NamedTuple):
     more_methods: dict[str, str]  # run only when --methods names them
     make_envs: str  # the scripts' function for these tasks
     runs_per_gpu: int  # at most
-    scale: str  # what scores are normalised by
+    figure: str  # the name of its learning curves in a report
     per_task_flags: tuple[str, ...] = ()  # one method may set these differently on each task
 
 
@@ -37,7 +37,7 @@ FAMILIES = {
         },
         make_envs="make_continuous_envs",
         runs_per_gpu=8,  # they wait on the simulator
-        scale="Tianshou's PPO at 3M steps",
+        figure="figure1",
         per_task_flags=("entropy_gamma", "entropy_gae_lambda"),
     ),
     "discrete": Family(
@@ -47,7 +47,7 @@ FAMILIES = {
         more_methods={"ppo": "eapo_discrete.py --ent-coef 0"},
         make_envs="make_discrete_envs",
         runs_per_gpu=8,
-        scale="",
+        figure="discrete",
         per_task_flags=(
             "entropy_gamma",
             "gamma",
@@ -72,7 +72,7 @@ FAMILIES = {
         },
         make_envs="make_procgen_envs",
         runs_per_gpu=1,
-        scale="the Procgen paper's ranges for easy mode",
+        figure="figure2",
     ),
 }
 

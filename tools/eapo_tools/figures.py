@@ -1,170 +1,138 @@
-"""The report's pictures."""
+"""The report's learning curves, and the picture of Table 1."""
 
-import math
 import textwrap
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from . import paper, scores, tables
-from .run_folders import ENTROPY, TEST, TRAIN, Methods
+from .methods import Methods, finished
+from .page import GREY, Page
+from .run_folders import ENTROPY, TEST, TRAIN, TRAINING, Run
 
-STYLE: dict[Any, Any] = {
-    "axes.grid": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlesize": 10,
-    "font.size": 9,
-    "grid.color": "0.92",
-    "legend.frameon": False,
-    "lines.linewidth": 1.5,
-    "savefig.dpi": 200,
-    "text.parse_math": False,
-}
-# Okabe and Ito's palette, which colour-blind readers can tell apart
-COLOURS = ["#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-MARKERS = ["", "o", "s", "^", "v", "D", "x"]
 NAMED_IN_FIGURE_3 = ["dodgeball", "chaser", "leaper"]
-mpl.rcParams.update(STYLE)
+AXIS_LABELS = {TEST: "Evaluation return", TRAINING: "Training return", ENTROPY: "Entropy (nats)"}
+UNFINISHED: dict[str, Any] = {"linestyle": ":", "linewidth": 0.9, "markerfacecolor": "white"}
 
 
-def look(methods: Methods, name: str) -> dict[str, Any]:
-    lap, place = divmod(list(methods).index(name), len(COLOURS))
-    return {"color": COLOURS[place], "marker": MARKERS[lap % len(MARKERS)], "markersize": 3}
+class Panel(NamedTuple):
+    task: str | None  # None is the mean normalised score
+    metric: str  # drawn solid
+    label: str  # of the y axis
+    dashed: str | None = None  # a second metric
+    title: str | None = None  # by default the task
 
 
 def all_tasks(methods: Methods) -> list[str]:
     return sorted({task for tasks in methods.values() for task in tasks})
 
 
-def draw(axes: Axes, curve: scores.Curve | None, wall_clock: bool, **style: Any) -> None:
+def draw(axes: Axes, curve: scores.Curve | None, wall_clock: bool, style: dict[str, Any]) -> None:
     if curve is None:
         return
     x = curve.seconds / 60 if wall_clock else curve.steps
     if len(x) == 1:  # a lone point has no line or band
-        style.update(marker="o", markersize=4)
-        axes.errorbar(x, curve.mean, curve.error, **style)
-    else:
-        axes.plot(x, curve.mean, **style)
+        lone: dict[str, Any] = {"marker": "o", "markersize": 3, "markevery": None}
+        axes.errorbar(x, curve.mean, curve.error, **style | lone)
+        return
+    axes.plot(x, curve.mean, **style)
+    if style["color"] != GREY["color"]:
         low, high = curve.mean - curve.error, curve.mean + curve.error
         axes.fill_between(x, low, high, color=style["color"], alpha=0.16, linewidth=0)
 
 
-def finish_axes(axes: Axes, title: str, wall_clock: bool) -> None:
-    axes.set_title(title)
-    axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    if not wall_clock:
-        axes.xaxis.set_major_formatter(lambda steps, _: tables.short_count(steps))
+def draw_runs(axes: Axes, runs: list[Run], panel: Panel, wall_clock: bool, look: dict) -> None:
+    """The mean of the finished runs, and each unfinished one alone."""
+    done = [run for run in runs if run.finished]
+    draw(axes, scores.mean_curve(done, panel.metric), wall_clock, look)
+    if panel.dashed:
+        draw(axes, scores.mean_curve(done, panel.dashed), wall_clock, look | {"linestyle": "--"})
+    for run in runs:
+        if not run.finished:
+            draw(axes, scores.mean_curve([run], panel.metric), wall_clock, look | UNFINISHED)
 
 
-def task_panel(
-    axes: Axes, methods: Methods, task: str, metrics: list[str], wall_clock: bool = False
-) -> None:
-    """The first metric is drawn solid, and a second dashed."""
-    cells = {name: tasks[task] for name, tasks in methods.items() if task in tasks}
-    for name, runs in cells.items():
-        for metric, dashes in zip(metrics, ["-", "--"], strict=False):
-            curve = scores.mean_curve(runs, metric)
-            draw(axes, curve, wall_clock, linestyle=dashes, **look(methods, name))
-    seeds = tables.plural(tables.seed_count(cells.values()), "seed")
-    finish_axes(axes, f"{task} ({seeds})", wall_clock)
-
-
-def save(figure: Figure, methods: Methods, noun: str, path: Path) -> None:
-    labels = [
-        f"{name} ({tables.plural(len(tasks), noun)}, "
-        f"{tables.plural(tables.seed_count(tasks.values()), 'seed')})"
-        for name, tasks in methods.items()
+def holders(methods: Methods, panel: Panel) -> list[tuple[str, Run]]:
+    """The runs that the panel shows, with their labels."""
+    return [
+        (label, run)
+        for label, run in tables.labelled_runs(methods)
+        if panel.metric in run.curves
+        and (run.task == panel.task if panel.task else run.finished and paper.score_range(run.task))
     ]
-    labels = [textwrap.fill(label, 70) for label in labels]
-    width, height = figure.get_size_inches()
-    columns = max(1, min(int(width / (0.6 + 0.066 * min(max(map(len, labels)), 70))), len(labels)))
-    rows = math.ceil(len(labels) / columns)
-    figure.set_size_inches(width, height + 0.2 * rows * (1 + max(s.count("\n") for s in labels)))
-    handles = [Line2D([], [], **look(methods, name)) for name in methods]
-    figure.legend(handles, labels, loc="outside lower center", ncols=math.ceil(len(labels) / rows))
-    figure.savefig(path)
 
 
-def x_label(wall_clock: bool) -> str:
-    return "Wall-clock minutes" if wall_clock else "Environment steps"
+def legend(page: Page, methods: Methods, panels: list[Panel]) -> list[tuple[str, dict[str, Any]]]:
+    shown = [pair for panel in panels for pair in holders(methods, panel)]
+    labels, done, entries = {label for label, _ in shown}, finished(methods), []
+    for label in (label for label in page.highlighted if label in labels):
+        seeds = tables.seed_count(done[label].values()) if label in done else None
+        text = f"{label} ({tables.plural(seeds, 'seed')})" if seeds and page.counts_seeds else label
+        entries.append((text, page.look(label)))
+    if others := labels.difference(page.highlighted):
+        entries.append((tables.plural(len(others), "other"), GREY))
+    if any(panel.dashed for panel in panels):
+        entries.append(("training levels", {"color": "0.3", "linestyle": "--"}))
+    if not all(run.finished for _, run in shown):
+        entries.append(("unfinished run", {"color": "0.3"} | UNFINISHED))
+    return entries
 
 
-def task_grid(figure: Any, methods: Methods, metric: str, label: str, wall_clock: bool) -> None:
-    tasks = all_tasks(methods)
-    columns = min(len(tasks), 4)
-    for i, task in enumerate(tasks):
-        axes = figure.add_subplot(math.ceil(len(tasks) / 4), columns, i + 1)
-        task_panel(axes, methods, task, [metric], wall_clock)
-        axes.set_xlabel(x_label(wall_clock) if i >= len(tasks) - columns else "")
-        axes.set_ylabel(label if i % columns == 0 else "")
+def curves(
+    page: Page, methods: Methods, panels: list[Panel], wall_clock: bool = False, most: int = 4
+) -> Figure | None:
+    """Up to `most` panels in a row. Those with nothing to show are left out."""
+    if not (panels := [panel for panel in panels if holders(methods, panel)]):
+        return None
+    columns, done = page.columns(min(len(panels), most)), finished(methods)
+    figure, grid = page.grid(len(panels), columns)
+    for i, (axes, panel) in enumerate(zip(grid, panels, strict=True)):
+        for label, tasks in methods.items():
+            if panel.task:
+                draw_runs(axes, tasks.get(panel.task, []), panel, wall_clock, page.look(label))
+            else:
+                mean = scores.normalised_curve(done.get(label, {}), panel.metric)
+                draw(axes, mean, wall_clock, page.look(label))
+        axes.set_title(page.wrap(panel.title or panel.task or "", 0.72 / columns))
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+        if not wall_clock:
+            axes.xaxis.set_major_formatter(lambda steps, _: tables.short_count(steps))
+        if i % columns == 0 or panel.label != panels[i - 1].label:
+            axes.set_ylabel(
+                panel.label.replace("/", "/\n") if len(panel.label) > 18 else panel.label
+            )
+        if i >= len(panels) - columns:
+            axes.set_xlabel("Minutes" if wall_clock else "Environment steps")
+    page.legend(figure, legend(page, methods, panels))
+    return figure
 
 
-def figure_1(methods: Methods, metric: str, wall_clock: bool, path: Path) -> None:
-    count = len(all_tasks(methods))
-    size = max(2.9 * min(count, 4), 5.2), 2.7 * math.ceil(count / 4)
-    figure = Figure(size, layout="constrained")
-    label = "Evaluation return" if metric == TEST else "Training return"
-    task_grid(figure, methods, metric, label, wall_clock)
-    save(figure, methods, "task", path)
+def per_task(methods: Methods, metric: str) -> list[Panel]:
+    return [Panel(task, metric, AXIS_LABELS[metric]) for task in all_tasks(methods)]
 
 
-def figure_2(methods: Methods, wall_clock: bool, path: Path) -> None:
-    count = len(all_tasks(methods))
-    width, rows = 2.4 * min(count, 4), math.ceil(count / 4)
-    side = (1, 2) if rows == 1 else (2, 1)
-    figure = Figure((width + 3.2 * side[1], max(1.9 * rows, 2.7)), layout="constrained")
-    games, means = figure.subfigures(1, 2, squeeze=False, width_ratios=[width, 3.2 * side[1]])[0]
-    task_grid(games, methods, TEST, "Test return", wall_clock)
-    panels = means.subplots(*side, sharey=True)
-    for axes, metric, title in zip(panels, [TEST, TRAIN], ["Unseen", "Training"], strict=True):
-        for name, tasks in methods.items():
-            draw(axes, scores.normalised_curve(tasks, metric), wall_clock, **look(methods, name))
-        axes.set(xlabel=x_label(wall_clock), ylabel="Mean normalised score")
-        finish_axes(axes, f"{title} levels", wall_clock)
-    save(figure, methods, "game", path)
+def side_by_side(methods: Methods, metrics: list[str]) -> list[Panel]:
+    return [Panel(task, metric, metric) for task in all_tasks(methods) for metric in metrics]
 
 
-def figure_3(methods: Methods, games: list[str], path: Path) -> None:
+def figure_2(methods: Methods) -> list[Panel]:
+    means = [(TEST, "All, unseen levels"), (TRAIN, "All, training levels")]
+    return per_task(methods, TEST) + [Panel(None, x, "Normalised score", title=t) for x, t in means]
+
+
+def figure_3(methods: Methods, games: list[str]) -> list[Panel]:
     games = games or sorted(all_tasks(methods), key=lambda game: game not in NAMED_IN_FIGURE_3)[:4]
-    figure = Figure((max(2.9 * len(games), 5.2), 4.8), layout="constrained")
-    top, bottom = figure.subplots(2, len(games), squeeze=False)
-    for game, entropy_axes, return_axes in zip(games, top, bottom, strict=True):
-        task_panel(entropy_axes, methods, game, [ENTROPY])
-        task_panel(return_axes, methods, game, [TEST, TRAIN])
-        return_axes.set(title="", xlabel=x_label(False))
-    top[0].set_ylabel("Trajectory entropy (nats)")
-    bottom[0].set_ylabel("Return")
-    styles = [Line2D([], [], color="0.3", linestyle=dashes) for dashes in ("-", "--")]
-    bottom[0].legend(styles, ["unseen levels", "training levels"], fontsize=8)
-    save(figure, methods, "game", path)
+    entropy = [Panel(game, ENTROPY, AXIS_LABELS[ENTROPY]) for game in games]
+    return entropy + [Panel(game, TEST, "Return", dashed=TRAIN) for game in games]
 
 
-def intervals(methods: Methods, aggregates: tables.Table, path: Path) -> None:
-    figure = Figure((7, 0.9 + 0.36 * len(aggregates)), layout="constrained")
-    axes, labels = figure.subplots(), []
-    for y, (name, steps, tasks, seeds, _, iqm, low, high) in enumerate(aggregates[1:]):
-        colour = look(methods, name)["color"]
-        axes.plot([low, high], [y, y], color=colour, alpha=0.5, linewidth=9, solid_capstyle="butt")
-        axes.plot(iqm, y, "|", color=colour, markersize=14, markeredgewidth=2)
-        counts = f"{steps} steps, {tables.plural(tasks, 'task')}, {tables.plural(seeds, 'seed')}"
-        labels.append(f"{textwrap.shorten(name, 60)}\n{counts}")
-    axes.set_yticks(range(len(labels)), labels, fontsize=8)
-    axes.set(
-        ylim=(len(labels) - 0.5, -0.5), xlabel="IQM of the normalised score, with 95% interval"
-    )
-    axes.grid(False, axis="y")
-    figure.savefig(path)
-
-
-def table_picture(table: tables.Table, path: Path) -> None:
+def table_picture(table: tables.Table) -> Figure:
+    """As wide as its columns need."""
     cells = [[textwrap.fill(cell, 22) for cell in row] for row in table]
     cells[0] = ["\n(".join(textwrap.fill(x, 22) for x in title.split(" (")) for title in table[0]]
     heights = [0.08 + 0.15 * max(cell.count("\n") + 1 for cell in row) for row in cells]
@@ -180,4 +148,4 @@ def table_picture(table: tables.Table, path: Path) -> None:
                 x, 1 - (y + height / 2) / total, cell, ha=align, va="center", color=colour, size=8
             )
         y += height
-    figure.savefig(path)
+    return figure

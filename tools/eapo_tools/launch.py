@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -54,8 +55,11 @@ class Job:
         return self.receipt.exists() and self.receipt.read_text() == shlex.join(self.arguments[1:])
 
     def failure(self) -> str:
-        last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"FAILED {self.folder}: {last_line}\n  log: {self.log}"
+        """The log's last line, or the text of the box in which tyro refused the flags."""
+        text = self.log.read_text(errors="replace").strip()
+        cause = text.rpartition("╭")[2].split("├")[0] if "╯" in text[-8:] else text.split("\n")[-1]
+        cause = " ".join(re.sub(r"[─│╮╰╯]|\x1b\[[\d;]*m", " ", cause).split())
+        return f"FAILED {self.folder}: {cause}\n  log: {self.log}"
 
     @property
     def plan(self) -> Path:
@@ -112,6 +116,8 @@ class Job:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
         if abs(self.wait()) in (signal.SIGTERM, 128 + signal.SIGTERM):
             time.sleep(300)  # preempted: stay alive until Slurm requeues or kills the job
+        if self.process.returncode:
+            raise RuntimeError(self.failure())  # so that Slurm records the job as failed
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """Called from submitit's signal handler, shortly before the time limit."""

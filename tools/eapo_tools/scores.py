@@ -1,14 +1,19 @@
-"""The report's statistics. The intervals follow Agarwal et al. (2021), arXiv 2108.13264."""
+"""The report's statistics. The estimates are rliable's (Agarwal et al., arXiv 2108.13264).
+
+Its percentile intervals are too narrow with few seeds, so ours are made differently.
+"""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from . import paper
 from .run_folders import TEST, Run
 
 RESAMPLES = 2000
+FEWEST_SEEDS = 5  # on every task, for an interval
 Scores = dict[str, np.ndarray]  # task -> one score per seed
 
 
@@ -21,7 +26,7 @@ class Curve(NamedTuple):
 
 class Estimate(NamedTuple):
     value: float
-    low: float  # the 95% interval; NaN if some task has one seed
+    low: float  # the 95% interval; NaN with under FEWEST_SEEDS
     high: float
 
 
@@ -34,7 +39,7 @@ def align(steps: list[np.ndarray]) -> np.ndarray:
 
 def mean_curve(runs: list[Run], metric: str) -> Curve | None:
     curves = [run.curves[metric] for run in runs if metric in run.curves]
-    if len(curves) < len(runs):
+    if not runs or len(curves) < len(runs):
         return None
     steps = align([curve[:, 0] for curve in curves])
     seconds, values = (
@@ -65,45 +70,52 @@ def final_scores(tasks: dict[str, list[Run]], metric: str = TEST) -> Scores:
     return {t: np.array([run.curves[metric][-1, 2] for run in runs]) for t, runs in tasks.items()}
 
 
-def normalise(scores: Scores) -> Scores:
-    """Tasks with no score range are left out."""
-    ranges = {task: paper.score_range(task) for task in scores}
-    return {task: (scores[task] - r[0]) / (r[1] - r[0]) for task, r in ranges.items() if r}
-
-
 def mean_normalised(scores: Scores) -> float:
-    return float(np.mean([seeds.mean() for seeds in normalise(scores).values()]))
+    ranges = {task: paper.score_range(task) for task in scores}
+    return float(
+        np.mean([(scores[t].mean() - r[0]) / (r[1] - r[0]) for t, r in ranges.items() if r])
+    )
 
 
 @functools.lru_cache(maxsize=64)
-def resampled_counts(seeds: int, stratum: int, side: int) -> np.ndarray:
+def resampled_counts(seeds: int, stratum: int) -> np.ndarray:
     """How often each seed is drawn in each resample, [1 + RESAMPLES, seeds]. Row 0 is the data."""
-    rng = np.random.default_rng([stratum, side])
+    rng = np.random.default_rng(stratum)
     return np.vstack([np.ones(seeds), rng.multinomial(seeds, [1 / seeds] * seeds, RESAMPLES)])
 
 
-def with_interval(samples: np.ndarray, fewest_seeds: int) -> Estimate:
-    low, high = np.percentile(samples[1:], [2.5, 97.5]) if fewest_seeds > 1 else (np.nan, np.nan)
-    return Estimate(samples[0], low, high)
-
-
 def interquartile_mean(scores: Scores) -> Estimate:
-    """The mean of the middle half of all runs. Each task weighs the same, whatever its seeds."""
-    values = np.concatenate(list(scores.values()))
-    strata = [resampled_counts(len(x), i, 0) / len(x) for i, x in enumerate(scores.values())]
-    order = values.argsort(kind="stable")
-    quantiles = (np.hstack(strata)[:, order] / len(scores)).cumsum(1).clip(0.25, 0.75)
-    weights = 2 * np.diff(quantiles, axis=1, prepend=0.25)
-    return with_interval(weights @ values[order], min(map(len, scores.values())))
+    """The mean of all runs but the best and worst quarters, rounded down to whole runs.
+
+    Each task weighs the same, whatever its seeds. The interval is Student's, around the
+    standard error of a bootstrap within each task.
+    """
+    values, seeds = np.concatenate(list(scores.values())), min(map(len, scores.values()))
+    strata = [resampled_counts(len(x), i) / len(x) for i, x in enumerate(scores.values())]
+    order, cut = values.argsort(kind="stable"), len(values) // 4 / len(values)
+    quantiles = (np.hstack(strata)[:, order] / len(scores)).cumsum(1).clip(cut, 1 - cut)
+    samples = np.diff(quantiles, axis=1, prepend=cut) @ values[order] / (1 - 2 * cut)
+    if seeds < FEWEST_SEEDS:
+        return Estimate(samples[0], np.nan, np.nan)
+    # The few tasks in the middle may decide the IQM, so count the freedom of one task alone.
+    margin = stdtrit(seeds - 1, 0.975) * samples[1:].std() * np.sqrt(seeds / (seeds - 1))
+    return Estimate(samples[0], samples[0] - margin, samples[0] + margin)
 
 
 def probability_better(first: Scores, second: Scores) -> Estimate:
-    """The chance that a run of `first` beats one of `second` on a shared task. Ties count half."""
-    shared, chances = sorted(first.keys() & second.keys()), []
-    for i, task in enumerate(shared):
-        x, y = first[task], second[task]
-        wins = (np.sign(x[:, None] - y) + 1) / 2
-        drawn_x, drawn_y = resampled_counts(len(x), i, 0), resampled_counts(len(y), i, 1)
-        chances.append((drawn_x @ wins * drawn_y).sum(1) / wins.size)
-    fewest = min(len(side[task]) for side in (first, second) for task in shared)
-    return with_interval(np.mean(chances, axis=0), fewest)
+    """The chance that a run of `first` beats one of `second` on the same task. Ties count half.
+
+    The interval holds every chance that a score test would not reject (Newcombe's, for the
+    Mann-Whitney statistic), so it has a width even when one side wins every time.
+    """
+    pairs = [(first[task], second[task]) for task in first]
+    value = float(np.mean([(np.sign(x[:, None] - y).mean() + 1) / 2 for x, y in pairs]))
+    m, n = np.array([(len(x), len(y)) for x, y in pairs]).T
+    if min(*m, *n) < FEWEST_SEEDS:
+        return Estimate(value, np.nan, np.nan)
+    p = np.linspace(0, 1, 2001)[:, None]
+    spread = 1 + ((m + n) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))
+    error = np.sqrt((p * (1 - p) * spread / (m * n)).sum(1)) / len(pairs)
+    half_step = 0.5 / (m * n).sum()  # the continuity correction
+    plausible = p[abs(p[:, 0] - value) <= ndtri(0.975) * error + half_step]
+    return Estimate(value, plausible.min(), plausible.max())

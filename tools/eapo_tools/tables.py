@@ -1,7 +1,6 @@
 """The report's tables, as rows of cells, and their Markdown and CSV forms."""
 
 import csv
-import itertools
 import math
 import re
 from collections.abc import Iterable, Sized
@@ -11,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from . import paper, scores
-from .run_folders import ENTROPY, TEST, TRAIN, TRAINING, Methods, Run
+from .methods import Methods, any_run, show
+from .ranking import Ranking
+from .run_folders import ENTROPY, TEST, TRAINING, Run
 
 Table = list[list[Any]]  # the first row is the header
 
@@ -31,12 +32,8 @@ def short_count(steps: float) -> str:
     return f"{steps / 1e3:.3g}k" if steps >= 1000 else f"{steps:g}"
 
 
-def any_run(tasks: dict[str, list[Run]]) -> Run:
-    return next(iter(tasks.values()))[0]
-
-
-def length(tasks: dict[str, list[Run]]) -> str:
-    return short_count(any_run(tasks).settings["total_timesteps"])
+def length(runs: Iterable[Run]) -> str:
+    return ", ".join(map(short_count, sorted({run.settings["total_timesteps"] for run in runs})))
 
 
 def final_returns(methods: Methods) -> Table:
@@ -46,43 +43,97 @@ def final_returns(methods: Methods) -> Table:
             test, entropy = scores.mean_curve(runs, TEST), scores.mean_curve(runs, ENTROPY)
             assert test
             results = [test.mean[-1], test.error[-1], entropy.mean[-1] if entropy else math.nan]
-            table.append([task, name, length(tasks), len(runs), *results])
+            table.append([task, name, length(runs), len(runs), *results])
     return table[:1] + sorted(table[1:], key=lambda row: row[0])
 
 
-def aggregates(methods: Methods) -> Table:
-    table: Table = [["Method", "Steps", "Tasks", "Seeds", "Mean", "IQM", "95% from", "95% to"]]
-    for name, tasks in methods.items():
-        final = scores.final_scores(tasks)
-        if normalised := scores.normalise(final):
-            counts = [length(tasks), len(normalised), seed_count(normalised.values())]
-            iqm = scores.interquartile_mean(normalised)
-            table.append([name, *counts, scores.mean_normalised(final), *iqm])
+def title(ranking: Ranking) -> str:
+    tasks, runs = ranking.tasks, [runs[0] for runs in ranking.entries[0].tasks.values()]
+    names = ", ".join(tasks) if len(tasks) <= 4 else plural(len(tasks), "task")
+    return f"{names} at {length(runs)} steps"
+
+
+def from_dicts(rows: list[dict[str, Any]]) -> Table:
+    """Leaves out the columns that are blank throughout."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    kept = [name for name in names if any(as_text(row.get(name, "")) for row in rows)]
+    return [kept, *([row.get(name, "") for name in kept] for row in rows)]
+
+
+def ranking_page(ranking: Ranking) -> Table:
+    def span(estimate: scores.Estimate) -> str:
+        low, high = as_text(estimate.low), as_text(estimate.high)
+        return as_text(estimate.value) + (f" ({low} to {high})" if low else "")
+
+    rows = []
+    for rank, entry in enumerate(ranking.entries, 1):
+        row = {"Rank": rank, "Method": entry.stem if ranking.shows_names else ""}
+        row |= {flag: show(entry.settings.get(flag, "")) for flag in ranking.flags}
+        row |= {"Seeds": seed_count(entry.scores.values()), "IQM": span(entry.iqm)}
+        row |= {"Mean": entry.mean}
+        first, *others = entry.scores.values()
+        few = not others and len(first) < scores.FEWEST_SEEDS
+        row["Runs"] = "; ".join(map(as_text, first)) if few else ""
+        if len(ranking.entries) > 1:
+            row["P(better)"] = span(entry.better) if entry.better else "baseline"
+        rows.append(row)
+    return from_dicts(rows)
+
+
+def rankings(every: list[Ranking]) -> Table:
+    table: Table = [["Ranking", "Rank", "Method", "Seeds", "Mean", "IQM", "IQM from", "IQM to"]]
+    table[0] += ["Baseline", "P(better)", "P from", "P to"]
+    for ranking in every:
+        for rank, entry in enumerate(ranking.entries, 1):
+            row = [title(ranking), rank, entry.label, seed_count(entry.scores.values())]
+            better = entry.better or [math.nan] * 3
+            table.append([*row, entry.mean, *entry.iqm, ranking.baseline, *better])
     return table
 
 
-def comparisons(methods: Methods) -> Table:
-    table: Table = [["Method", "Against", "Tasks", "Seeds", "P(better)", "95% from", "95% to"]]
-    final = {f"{name} at {length(t)}": scores.final_scores(t) for name, t in methods.items()}
-    for (name, first), (other, second) in itertools.combinations(final.items(), 2):
-        if shared := first.keys() & second.keys():
-            seeds = seed_count(side[task] for side in (first, second) for task in shared)
+def latest(run: Run, metric: str) -> float:
+    return run.curves[metric][-1, 2] if metric in run.curves else math.nan
+
+
+def labelled_runs(methods: Methods) -> list[tuple[str, Run]]:
+    return [(name, r) for name, tasks in methods.items() for runs in tasks.values() for r in runs]
+
+
+def one_row_per_run(families: dict[str, Methods], metrics: list[str]) -> Table:
+    """Every setting, and the last value of each score and of `metrics`."""
+    pairs = [pair for methods in families.values() for pair in labelled_runs(methods)]
+    scored = {key for _, run in pairs for key in run.curves if key.startswith("eval")}
+    last = [*sorted(scored), TRAINING, *metrics, "time/elapsed"]
+    rows = []
+    for label, run in pairs:
+        row = {"method": label, "exp_name": run.name, "task": run.task, "seed": run.seed}
+        row |= {"finished": run.finished, "global_step": run.step}
+        row |= {key: latest(run, key) for key in last}
+        settings = {name: show(x, exact=True) for name, x in sorted(run.settings.items())}
+        rows.append(row | {"folder": str(run.folder)} | settings)
+    return from_dicts(rows)
+
+
+def unfinished(methods: Methods) -> Table:
+    table: Table = [["Method", "Task", "Seed", "Steps", "Last evaluation", "Training return"]]
+    for label, run in labelled_runs(methods):
+        if not run.finished:
+            steps = f"{short_count(run.step)} of {length([run])}"
             table.append(
-                [name, other, len(shared), seeds, *scores.probability_better(first, second)]
+                [label, run.task, run.seed, steps, latest(run, TEST), latest(run, TRAINING)]
             )
     return table
 
 
-def curves(methods: Methods) -> Table:
+def curves(methods: Methods, metrics: list[str]) -> Table:
     table: Table = [
         ["Method", "Task", "Seeds", "Metric", "Step", "Seconds", "Mean", "Standard error"]
     ]
     for name, tasks in methods.items():
-        for (task, runs), metric in itertools.product(
-            tasks.items(), (TEST, TRAIN, ENTROPY, TRAINING)
-        ):
-            for step, *values in zip(*scores.mean_curve(runs, metric) or (), strict=True):
-                table.append([name, task, len(runs), metric, int(step), *values])
+        for task, runs in tasks.items():
+            for metric in dict.fromkeys(metrics):
+                for step, *values in zip(*scores.mean_curve(runs, metric) or (), strict=True):
+                    table.append([name, task, len(runs), metric, int(step), *values])
     return table
 
 
@@ -110,7 +161,7 @@ def table_1(methods: Methods) -> Table:
             for game, x in final.items()
         }
         if final:
-            columns.append((position, f"{name} ({length(tasks)} steps)", final, cells))
+            columns.append((position, f"{name} ({length([any_run(tasks)])} steps)", final, cells))
     columns.sort(key=lambda column: column[0])
 
     table: Table = [["Game", *(title for _, title, _, _ in columns)]]
@@ -129,9 +180,12 @@ def table_1(methods: Methods) -> Table:
 
 
 def as_text(cell: Any) -> str:
-    if isinstance(cell, float):
-        return "" if math.isnan(cell) else f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.2f}"
-    return str(cell)
+    """A float gets three significant digits or more."""
+    if not isinstance(cell, float):
+        return str(cell)
+    if math.isnan(cell):
+        return ""
+    return f"{cell:,.0f}" if abs(cell) >= 99.95 or cell == 0 else f"{cell:#.3g}"
 
 
 def escape(text: str) -> str:
@@ -148,7 +202,7 @@ def markdown(table: Table) -> str:
 def csv_cell(cell: Any) -> Any:
     if isinstance(cell, float):
         return "" if math.isnan(cell) else f"{cell:.6g}"
-    formula = isinstance(cell, str) and re.match(r"[=+@\t\r]|-(?![\d. ±]+(\(n=\d+\))?$)", cell)
+    formula = isinstance(cell, str) and re.match(r"[=+@\t\r]|-(?![\d.e ±-]+(\(n=\d+\))?$)", cell)
     return f"'{cell}" if formula else cell  # a spreadsheet would run it
 
 
