@@ -4,6 +4,7 @@
 #   ./start.sh eapo_continuous.py --env-id Ant-v4
 #   ./start.sh -m pytest -n 2
 #
+# Only the tests, the linters and the benchmark bring in requirements-dev.txt.
 # TORCH=torch==2.11.0 picks the PyTorch release of a new .venv.
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
@@ -20,11 +21,13 @@ elif [[ $(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort 
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${packages[@]}" >&2
 fi
 
-wanted=$(cat "$root"/requirements*.txt)
-if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]]; then
+requirements=requirements.txt
+[[ $* =~ ^-m\ (pytest|ruff|mypy)|benchmark\.py ]] && requirements=requirements-dev.txt
+wanted=$(cat "$root/requirements.txt" "$root/$requirements")
+if [[ $wanted != "$(cat "$venv/installed-$requirements" 2>/dev/null)" ]]; then
     python3 -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "needs Python 3.11+")'
     python3 -m venv "$venv"
-    "$venv/bin/pip" install "${TORCH:-torch}" -r "$root/requirements-dev.txt" >&2
-    echo "$wanted" >"$venv/installed"
+    "$venv/bin/pip" install "${TORCH:-torch}" -r "$root/$requirements" >&2
+    echo "$wanted" >"$venv/installed-$requirements"
 fi
 exec "$venv/bin/python" "$@"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import report
 import sweep
 from support import EAPO, ROOT, SCRIPTS, build, checkpoint, config, edited_copy, flat, rows
 
@@ -128,3 +129,18 @@ def test_the_readmes_excerpt_is_from_the_script():
     quoted = [line.strip() for line in excerpt.splitlines() if line and line[0] != "#"]
     remaining = iter(source)
     assert len(quoted) >= 8 and all(line in remaining for line in quoted)  # and in this order
+
+
+def test_the_example_of_a_trained_policy_steps_its_task(tmp_path):
+    EAPO.train(tmp_path / "runs" / "my_run")
+    example = {}
+    exec(python_example("docs/trained.md", "In your own code"), example)
+    assert example["env"].action_space.contains(example["action"]) and example["reward"] > 0
+
+
+def test_the_documented_figure_is_drawn_from_the_published_runs(tmp_path):
+    text = (ROOT / "docs/reports.md").read_text().replace("\\\n", "")
+    flags = re.search(r"^python tools/report.py results/runs (.*)", text, re.M)[1]
+    report.main([str(ROOT / "results" / "runs"), *shlex.split(flags)])
+    assert (tmp_path / "report" / "figure1.pdf").read_bytes().startswith(b"%PDF")
+    assert "split" not in (tmp_path / "report" / "report.md").read_text()
