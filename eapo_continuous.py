@@ -447,6 +447,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
 # ================== The method ends here. What follows only keeps a run. ==================
 # It is the same text in every script, and an edit to it does not count as a new method.
 
+import ast
 import contextlib
 import ctypes
 import difflib
@@ -497,10 +498,11 @@ def flag(kind: type, allowed: str, accepts: Callable) -> Any:
     """A flag type that reads 1e7 and 10,000,000, but not 64,64. `parse_args` raises refusals."""
 
     def parse(words: list[str]) -> Any:
-        with contextlib.suppress(ValueError, TypeError, OverflowError):
+        with contextlib.suppress(ValueError, TypeError, OverflowError, SyntaxError):
             grouped = kind is int and re.fullmatch(r"\d{1,3}(,\d{3})+", words[0])
             text = words[0].replace(",", "") if grouped else words[0]
-            value = json.loads(text) if kind is dict else float(text)
+            read: Any = ast.literal_eval if text[:2] == "{'" else json.loads  # a wandb sweep's
+            value = read(text) if kind is dict else float(text)
             if kind(value) == value != math.inf and accepts(value):
                 return kind(value)
         return RunError(f"{words[0]} is not {allowed}")

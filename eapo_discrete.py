@@ -29,17 +29,23 @@ from torch import Tensor, nn
 CRITIC_OUTPUTS = 2  # the value V and the entropy critic V_H
 MINIGRID = {  # its only reward is under 1, so entropy must weigh far less
     "tau": 1e-4,
+    "anneal_tau": False,
     "entropy_gamma": 0.8,
     "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "update_epochs": 4,
     "num_envs": 32,
     "num_steps": 128,
     "total_timesteps": 1_500_000,
 }
 BINNED = {  # the authors' settings for discretised MuJoCo
+    "anneal_tau": False,
     "entropy_gamma": 0.99,
     "entropy_gae_lambda": 0.001,
     "learning_rate": 5e-4,
     "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "update_epochs": 4,
     "num_envs": 64,
     "num_steps": 128,
     "vf_coef": 0.25,
@@ -68,7 +74,7 @@ class Args:
     # EAPO
     tau: NonNegative = 0.02
     """the temperature: the weight of trajectory entropy against return"""
-    anneal_tau: bool = False
+    anneal_tau: bool = True
     """lower the temperature linearly to 0"""
     entropy_gamma: Fraction = 0.95
     """the entropy discount"""
@@ -90,13 +96,13 @@ class Args:
     """steps per environment in a rollout"""
     num_minibatches: Count = 4
     """minibatches per epoch"""
-    update_epochs: Count = 4
+    update_epochs: Count = 8
     """passes over each rollout"""
     gamma: Fraction = 0.997
     """the reward discount"""
     horizon_growth: Growth = 1.0
     """raise gamma, slowly at first, until the horizon 1 / (1 - gamma) is this many times as long"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.98
     """lambda of the reward GAE"""
     norm_adv: bool = True
     """standardise the advantage in each minibatch"""
@@ -476,6 +482,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
 # ================== The method ends here. What follows only keeps a run. ==================
 # It is the same text in every script, and an edit to it does not count as a new method.
 
+import ast
 import contextlib
 import ctypes
 import difflib
@@ -526,10 +533,11 @@ def flag(kind: type, allowed: str, accepts: Callable) -> Any:
     """A flag type that reads 1e7 and 10,000,000, but not 64,64. `parse_args` raises refusals."""
 
     def parse(words: list[str]) -> Any:
-        with contextlib.suppress(ValueError, TypeError, OverflowError):
+        with contextlib.suppress(ValueError, TypeError, OverflowError, SyntaxError):
             grouped = kind is int and re.fullmatch(r"\d{1,3}(,\d{3})+", words[0])
             text = words[0].replace(",", "") if grouped else words[0]
-            value = json.loads(text) if kind is dict else float(text)
+            read: Any = ast.literal_eval if text[:2] == "{'" else json.loads  # a wandb sweep's
+            value = read(text) if kind is dict else float(text)
             if kind(value) == value != math.inf and accepts(value):
                 return kind(value)
         return RunError(f"{words[0]} is not {allowed}")

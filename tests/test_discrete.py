@@ -34,7 +34,8 @@ def test_only_the_entropy_critic_reaches_the_soft_optimum(entropy_gamma):
     """The first action leads to the most choice later on. By hand, its Q is 0.5 log(6.55)."""
     optimum, weights = soft_value_iteration(0.5, 1), [6 + np.exp(-0.6), 1 + 2 / np.e**2, np.e**0.4]
     assert optimum[0] == pytest.approx(weights / np.sum(weights))
-    flags = f"{SMALL} --env-id toy_envs:Table-v0 --tau 0.5 --gamma 1 --total-timesteps 1e5"
+    flags = f"{SMALL} --env-id toy_envs:Table-v0 --tau 0.5 --no-anneal-tau --gamma 1"
+    flags += " --total-timesteps 1e5"
     agent = load_policy(
         DISCRETE.train("run", *flags.split(), "--entropy-gamma", entropy_gamma)
     ).agent

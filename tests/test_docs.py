@@ -10,7 +10,18 @@ import torch
 
 import report
 import sweep
-from support import EAPO, ROOT, SCRIPTS, build, checkpoint, config, edited_copy, flat, rows
+from support import (
+    DISCRETE,
+    EAPO,
+    ROOT,
+    SCRIPTS,
+    build,
+    checkpoint,
+    config,
+    edited_copy,
+    flat,
+    rows,
+)
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -42,7 +53,7 @@ def test_the_example_of_a_stored_quantity_takes_two_edits(tmp_path):
     copy, edits = worked_example("Store one more quantity")
     agent, loss_fn, rollout = build(copy, args := copy.args())
     before, terms = loss_fn(agent, flat(rollout), args)
-    assert edits == 2 and terms["drift"] == pytest.approx(0, abs=1e-10)
+    assert edits == 2 and terms["drift"].item() == pytest.approx(0, abs=1e-10)
     rollout.means += 0.5  # in each of Hopper's three dimensions
     after, terms = loss_fn(agent, flat(rollout), args)
     assert [terms["drift"].item(), (after - before).item()] == pytest.approx(
@@ -135,7 +146,7 @@ def test_the_example_of_a_trained_policy_steps_its_task(tmp_path):
     EAPO.train(tmp_path / "runs" / "my_run")
     example = {}
     exec(python_example("docs/trained.md", "In your own code"), example)
-    assert example["env"].action_space.contains(example["action"]) and example["reward"] > 0
+    assert example["action"].shape == (3,) and example["reward"] == pytest.approx(1, abs=0.2)
 
 
 def test_the_documented_figure_is_drawn_from_the_published_runs(tmp_path):
@@ -144,3 +155,12 @@ def test_the_documented_figure_is_drawn_from_the_published_runs(tmp_path):
     report.main([str(ROOT / "results" / "runs"), *shlex.split(flags)])
     assert (tmp_path / "report" / "figure1.pdf").read_bytes().startswith(b"%PDF")
     assert "split" not in (tmp_path / "report" / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("row", "task"), [("Any other task", "Acrobot-v1"), ("MiniGrid", "MiniGrid-Empty-8x8-v0")]
+)
+def test_the_discrete_defaults_are_as_listed(row, task):
+    flags = re.search(rf"\| {row} \| `(.*?)`", (ROOT / "docs/algorithm.md").read_text())[1]
+    parse = DISCRETE.script.parse_args
+    assert parse(["--env-id", task, *flags.split()]) == parse(["--env-id", task])

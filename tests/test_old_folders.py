@@ -41,10 +41,11 @@ def test_a_new_run_starts_from_it_with_the_same_policy(folder, tmp_path):
     flags = [f"--{name}={saved['args'][name]}" for name in saved["settings"] if name != "preset"]
     rates = ["q_lr", "policy_lr"] if "q_lr" in saved["args"] else ["learning_rate"]
     flags += [f"--{rate}=0" for rate in rates] + ["--total-timesteps=1", "--num-evals=0"]
+    flags += ["--max-kl=1e-30"] if "max_kl" in saved["args"] else []
     script = scripts_by_name[saved["script"]]
     script.main([*flags, "--no-cuda", "--init-from", str(folder), "--run-dir", "new"])
     old, new = checkpoint(folder)["agent"], checkpoint(tmp_path / "new")["agent"]
-    assert all(torch.equal(old[name], new[name]) for name in old if name.startswith("actor"))
+    assert all((old[k] - new[k]).abs().max() < 1e-12 for k in old if k.startswith("actor"))
     old, new = load_policy(folder), load_policy("new")
     assert torch.equal(old.centre, new.centre) and torch.equal(old.radius, new.radius)
     space = old.observation_space

@@ -15,7 +15,7 @@ def test_the_installed_wheel_trains_sweeps_and_reports_from_any_folder(tmp_path)
     source.mkdir()
     for path in (
         *ROOT.glob("*.py"),
-        *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md")),
+        *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE")),
     ):
         shutil.copy(path, source)
     shutil.copytree(ROOT / "tools", source / "tools")

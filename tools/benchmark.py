@@ -30,6 +30,8 @@ class Case(NamedTuple):
     peers: bool = True
 
 
+SLOW = "eapo_continuous --env-id eapo_tools.slow_task:SlowPendulum-v0 --eval-max-steps 5"
+SLOW += " --num-steps 32 --num-minibatches 1"  # short rollouts, with the usual work per step
 CASES = {
     "ant": Case("eapo_continuous --env-id Ant-v4"),
     "halfcheetah": Case("eapo_continuous --env-id HalfCheetah-v4", thorough=True),
@@ -48,6 +50,8 @@ CASES = {
     "gymnasium": Case("eapo_continuous --env-id gymnasium:Pendulum-v1"),
     "tuned": Case("eapo_continuous --preset tuned"),
     "checkpoints": Case("eapo_continuous --checkpoint-seconds 0", peers=False),
+    "slow": Case(SLOW, peers=False),
+    "slow-async": Case(f"{SLOW} --async-envs", peers=False),
 }
 HEADLINE = ["ant", "halfcheetah", "starpilot", "sac"]
 

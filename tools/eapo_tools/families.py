@@ -48,13 +48,9 @@ FAMILIES = {
         make_envs="make_discrete_envs",
         runs_per_gpu=8,
         figure="discrete",
-        per_task_flags=(
-            "entropy_gamma",
-            "gamma",
-            "num_envs",
-            "num_steps",
-            "tau",
-            "total_timesteps",
+        per_task_flags=(  # those with other defaults on MiniGrid
+            *("tau", "anneal_tau", "entropy_gamma", "gamma", "gae_lambda"),
+            *("update_epochs", "num_envs", "num_steps", "total_timesteps"),
         ),
     ),
     "procgen": Family(
