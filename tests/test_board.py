@@ -33,6 +33,8 @@ def test_tensorboard_follows_runs_as_they_start_grow_and_resume(tmp_path):
                 in get("plugin/timeseries/tags")["scalars"]["runTagInfo"]["a/Ant-v4/1"]
             )
             assert get("plugins_listing")["timeseries"]["enabled"] and contents(tmp_path) == before
+            request = json.dumps({"experimentName": "eapo"})
+            assert not get("plugin/hparams/experiment", request=request)["hparamInfos"]
             log.write_text("".join(lines[:3]) + lines[3][:9])  # a resume, caught in mid-row
             assert returns() == [[200, 2]]
             log.write_text("".join(lines[:6]))

@@ -11,9 +11,11 @@ from support import ROOT, checkpoint, config, rows, scores_only, scripts_by_name
 FOLDERS = sorted(ROOT.glob("tests/format_*/*"))
 
 
-@pytest.fixture(params=FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.fixture(params=FOLDERS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def folder(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "run")
+    copy = shutil.copytree if request.param.is_dir() else shutil.unpack_archive
+    copy(request.param, tmp_path / "run")
+    return tmp_path / "run"
 
 
 def main(folder, *flags):

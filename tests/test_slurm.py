@@ -118,3 +118,11 @@ def test_preempted_and_timed_out_jobs_are_requeued_and_resume(cluster, tmp_path,
         assert log.count("stopped;") == 2  # it saved both times
         assert [row["global_step"] for row in rows(folder)] == [*range(16, 3201, 16), 3200]
         assert config(folder)["finished"]
+
+
+def test_a_failed_run_is_a_failed_job(cluster):
+    flags = "mujoco --methods eapo --tasks hopper --seeds 1 --flags tau=-1"
+    flags += " --slurm --gpus-per-run 0 --cpus-per-run 1 --mem-gb 3"
+    result = run([*SWEEP, *flags.split()])
+    assert result.returncode == 1 and "--tau -1 is not 0 or more" in result.stderr
+    assert run(["squeue", "-h", "-t", "all", "-o", "%T"]).stdout.split() == ["FAILED"]

@@ -66,6 +66,11 @@ class Folders(provider.DataProvider):
     def list_plugins(self, ctx: Any = None, **_: Any) -> list[str]:
         return ["scalars"]
 
+    def list_tensors(self, ctx: Any = None, **_: Any) -> dict:
+        return {}  # a run has only scalars, but the page asks
+
+    list_blob_sequences = list_tensors
+
     def list_runs(self, ctx: Any = None, **_: Any) -> list[provider.Run]:
         return [provider.Run(run, run, start_time=None) for run in self.folders()]
 
