@@ -41,10 +41,12 @@ def write(run: run_folders.Run, target: Path, metrics: tuple[str, ...]) -> None:
 
 
 def export(runs: Path, out: Path, /, metrics: tuple[str, ...] = ()) -> None:
-    """Args:
-    runs: where to look for runs, at any depth
-    out: where their copies go, under the same paths
-    metrics: further metrics to keep, such as approx_kl
+    """Export every finished run, unless one would overwrite another.
+
+    Args:
+        runs: where to look for runs, at any depth
+        out: where their copies go, under the same paths
+        metrics: further metrics to keep, such as approx_kl
     """
     if not runs.is_dir():
         raise SystemExit(f"error: {runs} is not a folder")
