@@ -78,8 +78,8 @@ class Page:
 
     def legend(self, figure: Figure, entries: list[tuple[str, dict[str, Any]]]) -> None:
         """Below the panels, in as many columns as fit. The figure grows to make room."""
-        handles = [Line2D([], [], **look) for _, look in entries]
-        mpl.artist.setp(handles, markevery=None)
+        every_marker: dict[str, Any] = {"markevery": None}
+        handles = [Line2D([], [], **look | every_marker) for _, look in entries]
         labels = [self.wrap(label, 1 - 0.6 / self.width) for label, _ in entries]
         renderer = FigureCanvasAgg(figure).get_renderer()
         for columns in range(min(len(labels), 7), 0, -1):
