@@ -111,7 +111,7 @@ def read_settings(config: dict[str, Any], ignore_source: bool) -> dict[str, Any]
     names -= {"env_id", "seed", "exp_name"}
     settings = NO_SCHEDULE | {name: args[name] for name in names} | {"script": config["script"]}
     scheduled = any(settings[name] != off for name, off in NO_SCHEDULE.items())
-    scheduled |= settings.get("anneal_kl", False)
+    scheduled |= bool(settings.get("anneal_kl"))
     if scheduled and len(config["totals"]) > 1:  # it began on the schedule of another length
         settings["earlier_totals"] = config["totals"][:-1]
     if not ignore_source:
