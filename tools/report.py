@@ -103,10 +103,7 @@ def read(args: Args) -> tuple[dict[str, Methods], list[str], list[str]]:
 
 def choose(families: dict[str, Methods], args: Args) -> tuple[dict[str, Methods], dict[str, str]]:
     """Each family's chosen methods under their labels, and the label of its baseline."""
-    if (args.labels and len(set(args.labels)) != len(args.labels)) or len(args.labels) not in (
-        0,
-        len(args.methods),
-    ):
+    if args.labels and not len(set(args.labels)) == len(args.labels) == len(args.methods):
         raise ValueError("--labels needs one different label for each of --methods")
     chosen, baselines, seen = {}, {}, set()
     for family, every in families.items():

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from . import paper, scores, tables
-from .methods import Methods, finished
+from .methods import Methods, all_tasks, finished
 from .page import GREY, Page
 from .run_folders import ENTROPY, TEST, TRAIN, TRAINING, Run
 
@@ -24,10 +24,6 @@ class Panel(NamedTuple):
     label: str  # of the y axis
     dashed: str | None = None  # a second metric
     title: str | None = None  # by default the task
-
-
-def all_tasks(methods: Methods) -> list[str]:
-    return sorted({task for tasks in methods.values() for task in tasks})
 
 
 def draw(axes: Axes, curve: scores.Curve | None, wall_clock: bool, style: dict[str, Any]) -> None:

@@ -24,6 +24,10 @@ def any_run(tasks: dict[str, list[Run]]) -> Run:
     return next(iter(tasks.values()))[0]
 
 
+def all_tasks(methods: Methods) -> list[str]:
+    return sorted({task for tasks in methods.values() for task in tasks})
+
+
 def show(value: Any, exact: bool = False) -> str:
     """A flag's value as text."""
     if isinstance(value, float) and not exact:
@@ -77,9 +81,9 @@ def group(runs: list[Run], per_task_flags: tuple[str, ...], notes: list[str]) ->
 
 def gaps(methods: Methods) -> Iterator[str]:
     """Tasks that only other methods have, and seeds that a method has only on other tasks."""
-    all_tasks = {task for tasks in methods.values() for task in tasks}
+    every = all_tasks(methods)
     for name, tasks in methods.items():
-        if absent := sorted(all_tasks - tasks.keys()):
+        if absent := [task for task in every if task not in tasks]:
             yield f"{name}: missing {', '.join(absent)}"
         seeds = {run.seed for runs in tasks.values() for run in runs}
         for task, runs in tasks.items():

@@ -14,6 +14,7 @@ import numpy as np
 import orjson
 
 from . import paper
+from .launch import usable_cores
 
 FORMAT_VERSION = 2
 TEST, TRAIN, TRAINING = (
@@ -166,6 +167,6 @@ def run_or_note(folder: Path, **options: Any) -> Run | str:
 
 def read_runs(roots: list[Path], **options: Any) -> tuple[list[Run], list[str]]:
     """The runs under the roots, with `read_run`'s options, and why each other one is left out."""
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ProcessPoolExecutor(min(usable_cores(), 8)) as pool:
         read = list(pool.map(partial(run_or_note, **options), find(roots), chunksize=8))
     return [x for x in read if isinstance(x, Run)], [x for x in read if isinstance(x, str)]

@@ -26,10 +26,8 @@ def run_scores(entry: Entry) -> np.ndarray:
     return np.concatenate(list(entry.scores.values()))
 
 
-def intervals(page: Page, ranking: Ranking) -> Figure | None:
+def intervals(page: Page, ranking: Ranking) -> Figure:
     """Each entry's IQM, with its interval or else its runs."""
-    if len(ranking.entries) < 2:
-        return None
     labels = [page.wrap(entry.label, 0.5) for entry in ranking.entries]
     lines = max(label.count("\n") + 1 for label in labels)
     figure = page.figure(0.55 + len(labels) * (0.06 + 0.115 * lines))
