@@ -35,16 +35,11 @@ ENTROPY_GAE = {  # Table 3
     "Walker2d": {"entropy_gamma": 0.99, "entropy_gae_lambda": 0.999},
 }
 TUNED_CONTINUOUS = {
-    "squash": True,
-    "critic_width": 256,
-    "learning_rate": 4e-4,
-    "anneal_lr": True,
-    "num_steps": 128,
-    "update_epochs": 5,
-    "horizon_growth": 2.5,
-    "gae_lambda": 0.93,
-    "clip_coef": 0.2,
-}
+    "squash": True, "critic_width": 256, "critic_norm": True,
+    "learning_rate": 8e-4, "anneal_lr": True, "clip_coef": 0.25, "kl_limit": 0.05,
+    "num_steps": 64, "num_minibatches": 4, "update_epochs": 5,
+    "horizon_growth": 2.5, "gae_lambda": 0.9,
+}  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -103,6 +98,8 @@ class Args:
     """c1: the weight of the critic's loss"""
     max_grad_norm: Positive = 1.0
     """gradients are clipped to this norm"""
+    kl_limit: Positive | None = None
+    """add to the loss however much each state's exact KL exceeds this"""
     target_kl: Positive | None = None
     """skip the remaining epochs once an epoch's mean KL passes this"""
     popart_beta: Fraction = 0.03
@@ -113,6 +110,8 @@ class Args:
     """units in each of the policy's two hidden layers"""
     critic_width: Size = 512
     """units in each of the critic's two hidden layers"""
+    critic_norm: bool = False
+    """put a LayerNorm after the critic's first layer"""
     squash: bool = False
     """fit actions to their bounds with tanh, and use that exact density, instead of clipping"""
     scale_actions: bool = True
@@ -124,7 +123,7 @@ class Args:
     def defaults(self) -> dict[str, Any]:
         """The defaults that depend on the preset and the task. A flag that is given beats them."""
         if self.preset == "tuned":
-            return TUNED_CONTINUOUS | {"tau": 0.15, "anneal_tau": True}
+            return TUNED_CONTINUOUS | {"tau": 0.3, "anneal_tau": True}
         return ENTROPY_GAE.get(registered_id(self.env_id).split("-")[0], {})
 
     def resolve(self) -> None:
@@ -146,10 +145,11 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, width: int) -> nn.Sequential:
+def mlp(inputs: int, width: int, layer_norm: bool = False) -> nn.Sequential:
     first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
     second = orthogonal(nn.Linear(width, width), math.sqrt(2))
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
+    norm = [nn.LayerNorm(width)] if layer_norm else []
+    return nn.Sequential(first, *norm, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
 
 class PopArt(nn.Module):
@@ -226,7 +226,7 @@ class GaussianAgent(nn.Module):
         self.obs_norm = ObservationNorm(obs_size)
         self.actor = mlp(obs_size, args.actor_width)
         self.actor_head = orthogonal(nn.Linear(args.actor_width, 2 * space.shape[0]), 0.01)
-        self.critic = mlp(obs_size, args.critic_width)
+        self.critic = mlp(obs_size, args.critic_width, args.critic_norm)
         self.critic_head = PopArt(args.critic_width, CRITIC_OUTPUTS, args.popart_beta)
         self.squash = Squash(space) if args.squash else None
         self.low_precision = args.job.autocast
@@ -258,6 +258,7 @@ class GaussianAgent(nn.Module):
         actions = policy.loc if deterministic else policy.rsample()  # sample() stalls the GPU
         step = {"features": features, "actions": actions}
         step["log_probs"] = self.log_prob(policy, actions)
+        step |= {"mu": policy.loc, "sigma": policy.scale}  # for kl_limit
         return step | {"env_actions": self.squash(actions) if self.squash else actions}
 
     def forward(self, obs: Tensor, actions: Tensor) -> dict[str, Any]:
@@ -330,6 +331,10 @@ def eapo_loss(agent: Any, batch: Batch, args: Args) -> tuple[Tensor, dict[str, T
     new = agent(batch.obs, batch.actions)
     errors = ((new["values"] - batch.targets) / agent.critic_head.std).square()  # [B, 2]
     terms = clipped_surrogate(new["log_probs"], batch, args)
+    if args.kl_limit:  # not in the paper: pull back the states that the clip let go too far
+        old = torch.distributions.Normal(batch.mu, batch.sigma, validate_args=False)
+        kl = torch.distributions.kl_divergence(old, new["policy"]).sum(-1)
+        terms["policy_loss"] += real_mean((kl - args.kl_limit).relu(), batch.real)
     terms["value_loss"] = real_mean(errors[:, 0], batch.real)
     terms["entropy_critic_loss"] = real_mean(errors[:, 1], batch.real)  # Eq. 16
     terms["entropy"] = real_mean(new["entropy"], batch.real)  # only logged: there is no bonus
@@ -602,7 +607,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         defaults["capture_video"] &= not job.evaluate
     else:
         parent = read_config(typed.init_from)["args"] if typed.init_from else {}
-        defaults = typed.defaults() | {"scale_actions": parent.get("scale_actions", True)}
+        inherited = {k: parent.get(k, False) for k in ("scale_actions", "critic_norm") if parent}
+        defaults = typed.defaults() | inherited
     args = parse(default=make_args(defaults))
     args.resolve()
     return args

@@ -637,7 +637,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         defaults["capture_video"] &= not job.evaluate
     else:
         parent = read_config(typed.init_from)["args"] if typed.init_from else {}
-        defaults = typed.defaults() | {"scale_actions": parent.get("scale_actions", True)}
+        inherited = {k: parent.get(k, False) for k in ("scale_actions", "critic_norm") if parent}
+        defaults = typed.defaults() | inherited
     args = parse(default=make_args(defaults))
     args.resolve()
     return args

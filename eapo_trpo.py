@@ -100,6 +100,8 @@ class Args:
     """units in each of the policy's two hidden layers"""
     critic_width: Size = 128
     """units in each of the critic's two hidden layers"""
+    critic_norm: bool = False
+    """put a LayerNorm after the critic's first layer"""
     squash: bool = True
     """fit actions to their bounds with tanh, and use that exact density, instead of clipping"""
     scale_actions: bool = True
@@ -130,10 +132,11 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, width: int) -> nn.Sequential:
+def mlp(inputs: int, width: int, layer_norm: bool = False) -> nn.Sequential:
     first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
     second = orthogonal(nn.Linear(width, width), math.sqrt(2))
-    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
+    norm = [nn.LayerNorm(width)] if layer_norm else []
+    return nn.Sequential(first, *norm, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
 
 class PopArt(nn.Module):
@@ -210,7 +213,7 @@ class GaussianAgent(nn.Module):
         self.obs_norm = ObservationNorm(obs_size)
         self.actor = mlp(obs_size, args.actor_width)
         self.actor_head = orthogonal(nn.Linear(args.actor_width, 2 * space.shape[0]), 0.01)
-        self.critic = mlp(obs_size, args.critic_width)
+        self.critic = mlp(obs_size, args.critic_width, args.critic_norm)
         self.critic_head = PopArt(args.critic_width, CRITIC_OUTPUTS, args.popart_beta)
         self.squash = Squash(space) if args.squash else None
         self.low_precision = args.job.autocast
@@ -641,7 +644,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         defaults["capture_video"] &= not job.evaluate
     else:
         parent = read_config(typed.init_from)["args"] if typed.init_from else {}
-        defaults = typed.defaults() | {"scale_actions": parent.get("scale_actions", True)}
+        inherited = {k: parent.get(k, False) for k in ("scale_actions", "critic_norm") if parent}
+        defaults = typed.defaults() | inherited
     args = parse(default=make_args(defaults))
     args.resolve()
     return args

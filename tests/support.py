@@ -70,6 +70,7 @@ TRPO = Experiment(eapo_trpo, f"{ON_POLICY} {MLP}")
 PPO = Experiment(ppo_baseline, f"{ON_POLICY} {MLP}")
 PPO_PROCGEN = Experiment(ppo_baseline, f"{ON_POLICY} {CNN}")
 SAC = Experiment(sac_baseline, f"{REPLAY} {MLP}")
+TUNED = Experiment(eapo_continuous, f"{EAPO.flags} --preset tuned --kl-limit 1e-9")  # always binds
 EXPERIMENTS = {
     "eapo": EAPO,
     "eapo_procgen": EAPO_PROCGEN,
@@ -82,7 +83,8 @@ EXPERIMENTS = {
 
 
 def over(*names):
-    return pytest.mark.parametrize("experiment", [EXPERIMENTS[name] for name in names], ids=names)
+    known = EXPERIMENTS | {"tuned": TUNED}
+    return pytest.mark.parametrize("experiment", [known[name] for name in names], ids=names)
 
 
 every_experiment = over(*EXPERIMENTS)

@@ -38,9 +38,17 @@ def test_sync_copies_an_edit_to_the_tail_and_leaves_the_methods(clone):
         assert path.read_text() == text.replace("def cli()", "def edited()")
 
 
-def test_sync_names_a_definition_that_two_methods_write_differently(clone):
-    edit(clone["ppo_baseline"], "deltas = rewards +", "deltas = 2 * rewards +")
-    with pytest.raises(SystemExit, match=r"ppo_baseline\.py: gae differs"):
+@pytest.mark.parametrize(
+    ("script", "old", "message"),
+    [
+        ("ppo_baseline", "+ gamma * alive", "ppo_baseline.py: gae differs"),
+        ("ppo_baseline", '"kl_limit": 0.05', "ppo_baseline.py: TUNED_CONTINUOUS differs"),
+        ("eapo_continuous", "errors[:, 0]", "eapo_procgen.py: eapo_loss differs"),
+    ],
+)
+def test_sync_names_a_definition_that_two_methods_write_differently(clone, script, old, message):
+    edit(clone[script], old, f"{old} * 2")
+    with pytest.raises(SystemExit, match=message):
         sync.main([])
 
 

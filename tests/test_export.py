@@ -5,7 +5,7 @@ import pytest
 from eapo_tools import run_folders
 from export import export
 from fake_runs import write_run
-from support import contents
+from support import config, contents
 
 
 @pytest.mark.parametrize("score", [7, 2e-5])
@@ -43,3 +43,10 @@ def test_a_damaged_run_is_named_and_the_rest_are_exported(tmp_path, capsys):
         export(tmp_path, tmp_path / "small")
     assert f"{damaged}: damaged" in capsys.readouterr().err
     assert [path.parent.name for path in (tmp_path / "small").rglob("config.json")] == ["2"]
+
+
+def test_an_export_keeps_the_peak_that_its_averages_hide(tmp_path):
+    write_run(tmp_path / "runs", "a", "Ant-v4", 1, 1, total=5000, rows=500)  # KLs of 1 to 500
+    for source, target in ("runs", "small"), ("small", "again"):
+        export(tmp_path / source, tmp_path / target, metrics=("approx_kl",))
+        assert config(tmp_path / target / "a/Ant-v4/1")["peaks"] == {"losses/approx_kl": 500}

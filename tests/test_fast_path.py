@@ -15,6 +15,7 @@ import graph_emulator
 import sac_baseline as sac
 from support import (
     EAPO,
+    EXPERIMENTS,
     SAC,
     SCRIPTS,
     build,
@@ -64,10 +65,10 @@ def assert_same_movement(movements, device):
         assert (movement - movements[0]).norm() < tolerance * movements[0].norm()
 
 
-@over("eapo", "eapo_procgen", "discrete", "trpo", "ppo")
+@over("eapo", "eapo_procgen", "discrete", "trpo", "ppo", "tuned")
 def test_all_four_combinations_give_the_eager_update(experiment, device):
     script, movements = experiment.script, []
-    precision = [] if experiment is EAPO else ["--no-bf16"]
+    precision = [] if script is EAPO.script else ["--no-bf16"]
     start, loss_fn, batch = build(experiment, experiment.args(device, *EAGER, *precision))
     for flags in COMBINATIONS:
         args, agent = experiment.args(device, *flags, *precision), copy.deepcopy(start)
@@ -98,7 +99,7 @@ def test_all_four_combinations_give_the_eager_sac_update(device):
     assert_same_movement(movements, device)
 
 
-@every_experiment
+@over(*EXPERIMENTS, "tuned")
 def test_a_whole_graphed_run_equals_the_eager_run(experiment, device, tmp_path):
     """Only the graphed run evaluates, so this also shows that its graph leaves training alone."""
     size = ["--num-envs", 32, "--total-timesteps", 768] if device == "--cuda" else []  # two pools

@@ -100,7 +100,7 @@ def test_the_tuned_preset_trains(experiment, tmp_path):
     else:
         assert weights["squash.radius"].tolist() == [1, 1, 1]
         rates = [row["charts/learning_rate"] for row in rows(tmp_path / "run")]
-        assert rates == pytest.approx([4e-4, 4e-4 * 2 / 3, 4e-4 / 3])
+        assert rates == pytest.approx([8e-4, 8e-4 * 2 / 3, 8e-4 / 3])
 
 
 @pytest.mark.parametrize("typed", ["1e7", "10_000_000", "10,000,000", "1.0E7"])
@@ -191,6 +191,7 @@ def test_an_unusable_task_is_refused_with_the_cause(experiment, env_id, cause, t
         (DISCRETE, "--env-id Hopper-v4 --action-bins 1", "2 or more"),
         (DISCRETE, "--env-id toy_envs:TwoSteps-v0 --action-bins 3", "finite action bounds"),
         (EAPO_PROCGEN, "--env-id CartPole-v1", "eapo_discrete.py"),
+        (PPO, "--env-id maze --actor-width 256 --critic-width 512 --kl-limit 1", "does not apply"),
         (PPO, "--num-levels 500", "--num-levels does not apply"),
         (SAC, "--buffer-size 1e13", "--buffer-size needs"),
         (SAC, "--env-id toy_envs:TwoSteps-v0", "finite bounds"),

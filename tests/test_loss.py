@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
 from stable_baselines3.common.logger import Logger
 
 from eapo_tools import peers
@@ -116,6 +119,40 @@ def test_the_eapo_loss_by_hand():
     )
     expected = -(1.15 - 2) / 2 + 0.5 * (2**2 + 0.1 * 3**2)
     assert loss_fn(agent, batch, args)[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+@over("eapo", "ppo")
+@settings(max_examples=12)
+@given(shift=st.floats(-2, 2), spread=st.floats(0.5, 2), limit=st.floats(0.01, 1))
+def test_the_kl_penalty_is_each_states_excess(experiment, shift, spread, limit):
+    """Of four states, one has moved, two have not, and the filler has moved furthest."""
+    args = experiment.args("--squash", "--kl-limit", limit)
+    agent, loss_fn, batch = build(experiment, args)
+    batch = flat(batch, 4)
+    batch.real[:] = torch.tensor([True, True, True, False])
+    batch.mu[0] += shift * batch.sigma[0]
+    batch.sigma[0] *= spread
+    batch.mu[3] += 100
+    x = np.linspace(-20, 20, 4001)  # in units of the new policy, which is then a standard normal
+    old, new = stats.norm(shift, spread), stats.norm()
+    kl = 3 * np.trapezoid(old.pdf(x) * (old.logpdf(x) - new.logpdf(x)), x)  # Hopper has 3 actions
+    penalised = loss_fn(agent, batch, args)[0]
+    plain = loss_fn(agent, batch, experiment.args("--squash"))[0]
+    assert (penalised - plain).item() == pytest.approx(max(kl - limit, 0) / 3, abs=1e-3)
+
+
+@over("eapo", "ppo")
+def test_the_kl_penalty_holds_an_update_that_clipping_does_not(experiment):
+    script, moved = experiment.script, {}
+    for limit in None, 0.05:
+        args = experiment.args("--kl-limit", limit, "--num-steps", 64, "--update-epochs", 50)
+        agent, loss_fn, batch = build(experiment, args)
+        optimizer = script.make_adam(agent.parameters(), 1e-2, 1e-5, args)
+        script.update(script.make_gradient_step(loss_fn, agent, optimizer, batch, args), args)
+        old = torch.distributions.Normal(batch.mu, batch.sigma)
+        new = agent.policy(agent.features(batch.obs))
+        moved[limit] = torch.distributions.kl_divergence(old, new).sum(-1).max().item()
+    assert moved[0.05] < 0.25 and moved[None] > 1
 
 
 @on_policy

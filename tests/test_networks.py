@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 import eapo_continuous as eapo
-from support import EAPO, EAPO_PROCGEN, build, flat, make_agent
+from support import EAPO, EAPO_PROCGEN, build, flat, make_agent, over
 
 
 @given(st.integers(0, 2**32), st.floats(0.01, 1), st.sampled_from([0, 1000, -1000]))
@@ -61,6 +61,15 @@ def test_the_mujoco_networks_are_the_papers():
     assert policy.scale.detach().numpy() == pytest.approx(1 / math.e, rel=0.05)
     assert policy.scale.std(0).min() > 0
     assert policy.loc.abs().max() < 0.05
+
+
+@over("eapo", "trpo", "ppo")
+def test_critic_norm_makes_the_critic_alone_blind_to_the_scale_of_its_input(experiment):
+    """The biases start at zero, so without the norm each network is homogeneous."""
+    agent, x = make_agent(experiment.script, experiment.args("--critic-norm")), torch.randn(5, 11)
+    torch.testing.assert_close(agent.critic(9 * x), agent.critic(x), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(agent.actor(9 * x), 9 * agent.actor(x))
+    assert agent.critic(x).norm() > 1
 
 
 def test_the_impala_network_has_its_published_size():

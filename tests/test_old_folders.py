@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from eapo_tools.policy import load_policy
-from support import ROOT, checkpoint, config, rows, scores_only, scripts_by_name
+from support import EAPO, ROOT, checkpoint, config, rows, scores_only, scripts_by_name
 
 FOLDERS = sorted(ROOT.glob("tests/format_*/*"))
 
@@ -53,3 +53,11 @@ def test_a_new_run_starts_from_it_with_the_same_policy(folder, tmp_path):
     space = old.observation_space
     action = old(torch.zeros(1, *space.shape))[0].numpy()
     assert old.action_space.contains(action)
+
+
+def test_todays_preset_starts_from_a_tuned_run_whose_critic_has_no_norm(tmp_path):
+    parent = ROOT / "tests" / "format_1" / "eapo_tuned"
+    new = EAPO.train(tmp_path / "new", "--preset=tuned", "--learning-rate=0", "--init-from", parent)
+    assert (config(new)["args"]["critic_norm"], config(new)["args"]["kl_limit"]) == (False, 0.05)
+    name = "critic.2.weight"
+    assert torch.equal(checkpoint(new)["agent"][name], checkpoint(parent)["agent"][name])

@@ -51,8 +51,10 @@ def test_the_policy_keeps_float32s_digits(experiment):
     assert (agent.act(obs, True)["env_actions"] - exact).norm() < 1e-5 * exact.norm()
 
 
-def test_a_bfloat16_critic_has_nearly_the_float32_gradient():
-    agent, loss_fn, rollout = build(EAPO, args := EAPO.args(*WIDE, "--num-steps", 128))
+@pytest.mark.parametrize("preset", ["paper", "tuned"])
+def test_a_bfloat16_critic_has_nearly_the_float32_gradient(preset):
+    args = EAPO.args(*WIDE, "--num-steps", 128, "--preset", preset)
+    agent, loss_fn, rollout = build(EAPO, args)
     gradients = []
     for enabled in False, True:
         agent.low_precision = partial(torch.autocast, "cpu", torch.bfloat16, enabled)

@@ -155,6 +155,13 @@ def test_format_1_folders_are_read(eapo):
     assert list(procgen) == ["eapo_procgen"]
 
 
+def test_a_run_from_before_a_flag_pools_with_one_that_leaves_it_off(tmp_path):
+    write_run(tmp_path, "a", "Ant-v4", 1, 1)
+    write_run(tmp_path, "a", "Ant-v4", 2, 1, kl_limit=None, critic_norm=False)
+    found, notes = load([tmp_path])
+    assert (list(found), notes) == (["a"], [])
+
+
 def test_a_stray_file_hides_no_run(tmp_path):
     write_run(tmp_path, "a", "Ant-v4", 1, 1)
     for name in "sweep.log", "config.json":

@@ -31,8 +31,10 @@ def may_replace(target: Path, folder: Path) -> bool:
 def write(run: run_folders.Run, target: Path, metrics: tuple[str, ...]) -> None:
     config, lines = read_config(run.folder), []
     config["args"]["run_dir"] = None  # a private path
-    kept = run_folders.matching(metrics, run.logged)
-    for row in run_folders.thin(run_folders.read_rows(run.folder), kept):
+    kept, rows = run_folders.matching(metrics, run.logged), run_folders.read_rows(run.folder)
+    peaks = {key: max(row[key] for row in rows if key in row) for key in kept}
+    config["peaks"] = peaks | config.get("peaks", {})  # an export's own rows are already averaged
+    for row in run_folders.thin(rows, kept):
         short = {k: float(f"{x:.6g}") if isinstance(x, float) else x for k, x in row.items()}
         lines.append(json.dumps(short) + "\n")
     target.mkdir(parents=True, exist_ok=True)

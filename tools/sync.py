@@ -9,6 +9,7 @@ differently.
 
 import ast
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import tyro
 from eapo_tools import scripts
 
 EACH_SCRIPTS_OWN = {"Args", "CRITIC_OUTPUTS", "main"}
+KL_PENALTY = re.compile(r"^( +).*kl_limit.*\n(\1 .*\n)*", re.M)  # such a line, and its block
 
 
 @dataclasses.dataclass
@@ -27,16 +29,18 @@ class Args:
     """write nothing, and fail if a tail differs"""
 
 
-def definitions(method: str) -> Iterator[tuple[str, list[str]]]:
+def definitions(method: str) -> Iterator[tuple[str, str]]:
+    """Each one's name and text, without the KL penalty, which only Gaussian PPO has."""
     for node in ast.parse(method).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
             start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            yield name, method.splitlines()[start - 1 : node.end_lineno]
+            text = "".join(method.splitlines(keepends=True)[start - 1 : node.end_lineno])
+            yield name, text if isinstance(node, ast.Assign) else KL_PENALTY.sub("", text)
 
 
 def differing_definitions(paths: list[Path]) -> Iterator[str]:
-    first: dict[str, tuple[Path, list[str]]] = {}
+    first: dict[str, tuple[Path, str]] = {}
     for path in paths:
         for name, text in definitions(scripts.split(path.read_text())[0]):
             origin, original = first.setdefault(name, (path, text))

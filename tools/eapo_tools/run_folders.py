@@ -25,7 +25,13 @@ TEST, TRAIN, TRAINING = (
 ENTROPY = "eval/trajectory_entropy"
 POINTS = 50  # in a curve of a training metric
 NO_SCHEDULE = {"anneal_lr": False, "anneal_tau": False, "horizon_growth": 1.0}
-ABSENT_IN_FORMAT_1: dict[str, Any] = {"env_kwargs": {}, "init_from": None, "scale_actions": False}
+ADDED_FLAGS: dict[str, Any] = {  # what a run from before each flag did
+    "env_kwargs": {},
+    "init_from": None,
+    "scale_actions": False,
+    "kl_limit": None,
+    "critic_norm": False,
+}
 
 Row = dict[str, float]
 
@@ -117,7 +123,7 @@ def read_settings(config: dict[str, Any], ignore_source: bool) -> dict[str, Any]
         settings["earlier_totals"] = config["totals"][:-1]
     if not ignore_source:
         settings["source"] = "+".join(source[:6] for source in config["sources"])
-    settings = ABSENT_IN_FORMAT_1 | settings
+    settings = ADDED_FLAGS | settings
     if paper.score_range(paper.task_name(args["env_id"])):  # discrete actions, or bounds of 1
         settings["scale_actions"] = True
     return settings
