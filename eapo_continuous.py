@@ -28,17 +28,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CRITIC_OUTPUTS = 2  # the value V and the entropy critic V_H
-ENTROPY_GAE = {  # Table 3
+ENTROPY_GAE = {  # Table 3. HalfCheetah's are the defaults in Args.
     "Ant": {"entropy_gamma": 0.95, "entropy_gae_lambda": 0.99},
-    "HalfCheetah": {"entropy_gamma": 0.95, "entropy_gae_lambda": 0.9},
     "Hopper": {"entropy_gamma": 0.999, "entropy_gae_lambda": 0.9},
     "Walker2d": {"entropy_gamma": 0.99, "entropy_gae_lambda": 0.999},
 }
 TUNED_CONTINUOUS = {
-    "squash": True, "critic_width": 256, "critic_norm": True,
+    "squash": True, "critic_width": 256, "critic_norm": True, "horizon_growth": 2.5,
     "learning_rate": 8e-4, "anneal_lr": True, "clip_coef": 0.25, "kl_limit": 0.05,
-    "num_steps": 64, "num_minibatches": 4, "update_epochs": 5,
-    "horizon_growth": 2.5, "gae_lambda": 0.9,
+    "num_steps": 64, "num_minibatches": 4, "update_epochs": 5, "gae_lambda": 0.9,
 }  # fmt: skip
 
 
@@ -64,6 +62,8 @@ class Args:
     """the temperature: the weight of trajectory entropy against return"""
     anneal_tau: bool = False
     """lower the temperature linearly to 0"""
+    scale_tau: bool = False
+    """where the reward advantages are smaller than 1, lower the temperature in proportion"""
     entropy_gamma: Fraction = 0.95
     """the entropy discount; Ant, Hopper and Walker2d default to the paper's values"""
     entropy_gae_lambda: Fraction = 0.9
@@ -123,7 +123,7 @@ class Args:
     def defaults(self) -> dict[str, Any]:
         """The defaults that depend on the preset and the task. A flag that is given beats them."""
         if self.preset == "tuned":
-            return TUNED_CONTINUOUS | {"tau": 0.3, "anneal_tau": True}
+            return TUNED_CONTINUOUS | {"tau": 0.3, "anneal_tau": True, "scale_tau": True}
         return ENTROPY_GAE.get(registered_id(self.env_id).split("-")[0], {})
 
     def resolve(self) -> None:
@@ -146,8 +146,7 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
 
 
 def mlp(inputs: int, width: int, layer_norm: bool = False) -> nn.Sequential:
-    first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
-    second = orthogonal(nn.Linear(width, width), math.sqrt(2))
+    first, second = (orthogonal(nn.Linear(size, width), math.sqrt(2)) for size in (inputs, width))
     norm = [nn.LayerNorm(width)] if layer_norm else []
     return nn.Sequential(first, *norm, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
@@ -258,7 +257,7 @@ class GaussianAgent(nn.Module):
         actions = policy.loc if deterministic else policy.rsample()  # sample() stalls the GPU
         step = {"features": features, "actions": actions}
         step["log_probs"] = self.log_prob(policy, actions)
-        step |= {"mu": policy.loc, "sigma": policy.scale}  # for kl_limit
+        step |= {"mu": policy.loc, "sigma": policy.scale}  # not in the paper: for --kl-limit
         return step | {"env_actions": self.squash(actions) if self.squash else actions}
 
     def forward(self, obs: Tensor, actions: Tensor) -> dict[str, Any]:
@@ -301,6 +300,8 @@ def soft_advantages(rollout: Batch, args: Args) -> dict[str, Tensor]:
     a_v = gae(rollout, rollout.rewards, 0, args.gamma, args.gae_lambda)
     a_h = gae(rollout, entropy_rewards, 1, args.entropy_gamma, args.entropy_gae_lambda)
     targets = rollout.values + torch.stack([a_v, a_h], dim=-1)
+    if args.scale_tau:  # not in the paper: without this, entropy drowns out small rewards
+        a_h = a_h * real_mean(a_v.square(), rollout.real).sqrt().clamp(1e-4, 1)
     return {"advantages": (a_v + args.tau * a_h).float(), "targets": targets.float()}  # Eq. 17
 
 

@@ -133,8 +133,7 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
 
 
 def mlp(inputs: int, width: int, layer_norm: bool = False) -> nn.Sequential:
-    first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
-    second = orthogonal(nn.Linear(width, width), math.sqrt(2))
+    first, second = (orthogonal(nn.Linear(size, width), math.sqrt(2)) for size in (inputs, width))
     norm = [nn.LayerNorm(width)] if layer_norm else []
     return nn.Sequential(first, *norm, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 

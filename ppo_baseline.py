@@ -40,10 +40,9 @@ PAPER_PROCGEN = {  # Table 2. The defaults in Args are those for MuJoCo.
     "max_grad_norm": 0.5,
 }
 TUNED_CONTINUOUS = {
-    "squash": True, "critic_width": 256, "critic_norm": True,
+    "squash": True, "critic_width": 256, "critic_norm": True, "horizon_growth": 2.5,
     "learning_rate": 8e-4, "anneal_lr": True, "clip_coef": 0.25, "kl_limit": 0.05,
-    "num_steps": 64, "num_minibatches": 4, "update_epochs": 5,
-    "horizon_growth": 2.5, "gae_lambda": 0.9,
+    "num_steps": 64, "num_minibatches": 4, "update_epochs": 5, "gae_lambda": 0.9,
 }  # fmt: skip
 TUNED_PROCGEN = {"width_multiplier": 2, "average_pool": True}
 
@@ -216,8 +215,7 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
 
 
 def mlp(inputs: int, width: int, layer_norm: bool = False) -> nn.Sequential:
-    first = orthogonal(nn.Linear(inputs, width), math.sqrt(2))
-    second = orthogonal(nn.Linear(width, width), math.sqrt(2))
+    first, second = (orthogonal(nn.Linear(size, width), math.sqrt(2)) for size in (inputs, width))
     norm = [nn.LayerNorm(width)] if layer_norm else []
     return nn.Sequential(first, *norm, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True))
 
@@ -328,7 +326,7 @@ class GaussianAgent(nn.Module):
         actions = policy.loc if deterministic else policy.rsample()  # sample() stalls the GPU
         step = {"features": features, "actions": actions}
         step["log_probs"] = self.log_prob(policy, actions)
-        step |= {"mu": policy.loc, "sigma": policy.scale}  # for kl_limit
+        step |= {"mu": policy.loc, "sigma": policy.scale}  # not in the paper: for --kl-limit
         return step | {"env_actions": self.squash(actions) if self.squash else actions}
 
     def forward(self, obs: Tensor, actions: Tensor) -> dict[str, Any]:

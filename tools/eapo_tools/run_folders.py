@@ -31,6 +31,7 @@ ADDED_FLAGS: dict[str, Any] = {  # what a run from before each flag did
     "scale_actions": False,
     "kl_limit": None,
     "critic_norm": False,
+    "scale_tau": False,
 }
 
 Row = dict[str, float]
