@@ -164,3 +164,16 @@ def test_schedules_stay_in_range_and_are_off_by_default(tau, gamma, growth, step
     assert tau >= now["tau"] >= later["tau"] >= last["tau"] == 0
     assert gamma <= now["gamma"] <= later["gamma"] <= last["gamma"] <= 1
     assert (1 - last["gamma"]) * growth == pytest.approx(1 - gamma, abs=1e-9)
+
+
+@given(st.sampled_from([0.0, 1e-3, 0.1, 0.2, 50.0]), st.floats(0, 3))
+def test_scale_tau_follows_the_size_of_small_rewards(unit, tau):
+    """One-step episodes pay 1 and -7 units, a root mean square of 5. The third is a filler."""
+    ends, entropy = torch.ones(1, 3, dtype=torch.bool), torch.tensor([[2.0, -3.0, 0.0]])
+    rollout = Batch(terminated=ends, truncated=~ends, real=torch.tensor([[True, True, False]]))
+    rollout.rewards, rollout.log_probs = torch.tensor([[unit, -7 * unit, 99.0]]), -entropy
+    rollout.values = rollout.next_values = torch.zeros(1, 3, 2)
+    result = eapo_continuous.soft_advantages(rollout, Args(tau=tau, scale_tau=True))
+    factor = {0: 1e-4, 1e-3: 5e-3, 0.1: 0.5, 0.2: 1, 50: 1}[unit]
+    torch.testing.assert_close(result["advantages"], rollout.rewards + tau * factor * entropy)
+    assert torch.equal(result["targets"][..., 1], entropy)

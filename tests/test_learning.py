@@ -9,7 +9,7 @@ import torch
 
 import toy_envs
 from eapo_tools.policy import load_policy
-from support import SAC, TRPO, checkpoint, make_agent, over, rows
+from support import EAPO, SAC, TRPO, checkpoint, make_agent, over, rows
 
 SMALL = "--actor-width 32 --critic-width 32 --num-envs 16 --num-steps 64 --update-epochs 4"
 
@@ -55,6 +55,15 @@ def test_it_learns_within_bounds_that_exclude_zero(experiment, tmp_path):
         rows(experiment.train(tmp_path / "run", *flags.split()))[-1]["charts/episodic_return"]
         > -0.3
     )
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_the_tuned_preset_learns_from_small_rewards_by_scaling_tau(scaled, tmp_path):
+    """Uniform actions score -4 units."""
+    flags = f"{SMALL} --env-id toy_envs:Peak-v0 --preset tuned --learning-rate 1e-2 --no-anneal-tau"
+    more = ["--env-kwargs", '{"unit": 1e-3}', "--total-timesteps=3e4", f"--scale-tau={scaled}"]
+    score = rows(EAPO.train(tmp_path / "run", *flags.split(), *more))[-1]["charts/episodic_return"]
+    assert score / 1e-3 > -0.5 if scaled else score / 1e-3 < -3
 
 
 @over("eapo_procgen", "ppo_procgen")

@@ -50,9 +50,12 @@ class Peak(Toy):
 
     action_space = Box(10.0, 16.0, (1,), np.float64)
 
+    def __init__(self, unit=1.0):
+        self.unit = unit
+
     def step(self, action):
         assert self.action_space.contains(action)
-        return np.zeros(2), -((action[0] - 12) ** 2), True, False, {}
+        return np.zeros(2), -self.unit * (action[0] - 12) ** 2, True, False, {}
 
 
 class Endless(Toy):
