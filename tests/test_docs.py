@@ -151,8 +151,8 @@ def test_the_example_of_a_trained_policy_steps_its_task(tmp_path):
 
 def test_the_documented_figure_is_drawn_from_the_published_runs(tmp_path):
     text = (ROOT / "docs/reports.md").read_text().replace("\\\n", "")
-    flags = re.search(r"^python tools/report.py results/runs (.*)", text, re.M)[1]
-    report.main([str(ROOT / "results" / "runs"), *shlex.split(flags)])
+    flags = re.search(r"^python tools/report.py results/versus_ppo (.*)", text, re.M)[1]
+    report.main([str(ROOT / "results" / "versus_ppo"), *shlex.split(flags)])
     assert (tmp_path / "report" / "figure1.pdf").read_bytes().startswith(b"%PDF")
     assert "split" not in (tmp_path / "report" / "report.md").read_text()
 
