@@ -283,9 +283,7 @@ def test_an_edited_network_is_told_where_the_runs_own_script_is(tmp_path, capsys
         folder
     )
     assert f"differs from the run's own copy, {own_copy}" in capsys.readouterr().err
-    deeper = edited_copy(
-        EAPO, "deeper", ("(first, nn.ReLU", "(first, nn.LayerNorm(width), nn.ReLU")
-    )
+    deeper = edited_copy(EAPO, "deeper", ("*norm, nn.ReLU", "nn.LayerNorm(width), nn.ReLU"))
     assert "does not fit" in deeper.refusal(folder, "--total-timesteps", 64)
     assert own_copy in capsys.readouterr().err
 
