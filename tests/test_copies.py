@@ -44,6 +44,7 @@ def test_sync_copies_an_edit_to_the_tail_and_leaves_the_methods(clone):
         ("ppo_baseline", "+ gamma * alive", "ppo_baseline.py: gae differs"),
         ("ppo_baseline", '"kl_limit": 0.05', "ppo_baseline.py: TUNED_CONTINUOUS differs"),
         ("eapo_continuous", "errors[:, 0]", "eapo_procgen.py: eapo_loss differs"),
+        ("ppo_baseline", "kl - args.kl_limit", "ppo_baseline.py: .* pull back .* differs"),
     ],
 )
 def test_sync_names_a_definition_that_two_methods_write_differently(clone, script, old, message):

@@ -18,7 +18,7 @@ import tyro
 from eapo_tools import scripts
 
 EACH_SCRIPTS_OWN = {"Args", "CRITIC_OUTPUTS", "main"}
-EXTRA = re.compile(r"^( +).*# not in the paper.*\n(\1 .*\n)*", re.M)  # such a line, and its block
+EXTRA = re.compile(r"^( +).*(# not in the paper.*)\n(\1 .*\n)*", re.M)  # that line, and its block
 
 
 @dataclasses.dataclass
@@ -30,13 +30,14 @@ class Args:
 
 
 def definitions(method: str) -> Iterator[tuple[str, str]]:
-    """Each one's name and text, without the extras that only some scripts' presets use."""
+    """Each one's name and text. An extra, which only some scripts have, is named by its comment."""
     for node in ast.parse(method).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
             start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
             text = "".join(method.splitlines(keepends=True)[start - 1 : node.end_lineno])
             yield name, EXTRA.sub("", text)
+            yield from ((f'"{extra[2]}"', extra[0]) for extra in EXTRA.finditer(text))
 
 
 def differing_definitions(paths: list[Path]) -> Iterator[str]:
