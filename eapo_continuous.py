@@ -526,6 +526,11 @@ Fraction = Annotated[float, flag(float, "between 0 and 1", lambda x: 0 <= x <= 1
 Growth = Annotated[float, flag(float, "1 or more", lambda x: x >= 1)]
 Json = Annotated[dict, flag(dict, 'a JSON object, such as {"g": 9.81}', lambda x: True)]
 
+NETWORK_FLAGS = {  # these say what the weights mean, so --init-from brings them along
+    *("actor_width", "critic_width", "critic_norm", "squash", "scale_actions"),
+    *("width_multiplier", "average_pool"),
+}
+
 
 @dataclasses.dataclass
 class Job:
@@ -607,9 +612,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
         defaults = read_config(job.run_dir)["args"]
         defaults["capture_video"] &= not job.evaluate
     else:
-        parent = read_config(typed.init_from)["args"] if typed.init_from else {}
-        inherited = {k: parent.get(k, False) for k in ("scale_actions", "critic_norm") if parent}
-        defaults = typed.defaults() | inherited
+        defaults = typed.defaults()
+        if typed.init_from:  # a flag that the other run lacks was at its default
+            parent = get_flags(make_args(read_config(typed.init_from)["args"]))
+            defaults = defaults | {name: parent[name] for name in NETWORK_FLAGS & parent.keys()}
     args = parse(default=make_args(defaults))
     args.resolve()
     return args

@@ -1,6 +1,8 @@
 """Using a trained policy: load_policy, --evaluate, --init-from and --keep-checkpoints."""
 
+import re
 import shutil
+from unittest import mock
 
 import envpool
 import gymnasium as gym
@@ -13,6 +15,7 @@ from support import (
     EAPO,
     EAPO_PROCGEN,
     SAC,
+    TRPO,
     checkpoint,
     config,
     contents,
@@ -134,6 +137,26 @@ def test_starting_from_another_run_needs_only_the_shapes_to_fit(tmp_path):
     assert checkpoint(new)["agent"]["obs_norm.count"] == 96
     assert "size mismatch" in EAPO.refusal("wide", "--init-from", old, "--actor-width", 9)
     assert not (tmp_path / "wide").exists()
+
+
+@pytest.mark.parametrize(
+    ("experiment", "network"),
+    [
+        (EAPO, "--actor-width 5 --critic-width 7 --critic-norm --squash --no-scale-actions"),
+        (TRPO, "--actor-width 5 --no-squash"),
+        (EAPO_PROCGEN, "--width-multiplier 2 --average-pool"),
+    ],
+)
+def test_a_new_run_acts_like_its_parent_without_being_told_the_network(
+    experiment, network, tmp_path
+):
+    old = experiment.train(tmp_path / "old", *network.split())
+    untold = experiment._replace(flags=re.sub(r"--\w+-width 8", "", experiment.flags))
+    with mock.patch.object(experiment.script.Run, "keep_training", return_value=False):
+        new = untold.train(tmp_path / "new", "--init-from", old)
+    parent, child = load_policy(old), load_policy(new)
+    obs = np.stack([parent.observation_space.sample() for _ in range(4)])
+    assert torch.equal(child(obs), parent(obs))
 
 
 def test_a_fixed_temperature_beats_the_one_that_comes_with_the_weights(tmp_path):
