@@ -643,7 +643,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     else:
         defaults = typed.defaults()
         if typed.init_from:  # a flag that the other run lacks was at its default
-            parent = get_flags(make_args(read_config(typed.init_from)["args"]))
+            parent = vars(make_args(read_config(typed.init_from)["args"]))
             defaults = defaults | {name: parent[name] for name in NETWORK_FLAGS & parent.keys()}
     args = parse(default=make_args(defaults))
     args.resolve()
