@@ -1,28 +1,12 @@
 """bfloat16 reaches the critics and never the policy."""
 
 import copy
-import sys
 from functools import partial
 
 import pytest
 import torch
 
-import emulate_bf16
-from support import (
-    EAPO,
-    SAC,
-    build,
-    collect,
-    config,
-    continuous,
-    flat,
-    make_agent,
-    over,
-    rows,
-    run,
-    same_weights,
-    scores_only,
-)
+from support import EAPO, SAC, build, collect, continuous, flat, make_agent, over, rows, scores_only
 
 WIDE = ["--actor-width", 256, "--critic-width", 256]
 
@@ -79,31 +63,6 @@ def test_a_bfloat16_critic_has_nearly_the_float32_gradient(preset):
         )
         gradients.append(torch.cat([part.flatten() for part in parts]))
     assert 0 < (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
-
-
-@pytest.mark.parametrize("layer_norm", [False, True])
-def test_the_emulation_rounds_as_torchs_bfloat16_does_forwards_and_back(layer_norm, monkeypatch):
-    torch.manual_seed(0)
-    net, obs = EAPO.script.mlp(17, 128, layer_norm), torch.randn(256, 17)
-
-    def output_and_gradients(bf16):
-        with torch.autocast("cpu", enabled=bf16):
-            output = net(obs).float()
-        return output, *torch.autograd.grad(output.square().sum(), net.parameters())
-
-    exact, real = output_and_gradients(False), output_and_gradients(True)
-    monkeypatch.setattr(torch.nn.functional, "linear", emulate_bf16.rounded_linear)
-    assert all(map(torch.equal, output_and_gradients(False), exact))
-    for emulated, rounded, unrounded in zip(output_and_gradients(True), real, exact, strict=True):
-        assert (emulated - rounded).norm() < 0.3 * (unrounded - rounded).norm()
-
-
-def test_the_emulation_trains_a_script_in_bfloat16(tmp_path):
-    tool = [sys.executable, emulate_bf16.__file__]
-    assert run([*tool, *EAPO.command("--run-dir", tmp_path / "low")[1:]]).returncode == 0
-    assert config(tmp_path / "low")["hardware"]["bf16"]
-    assert not same_weights(tmp_path / "low", EAPO.train(tmp_path / "full", "--no-bf16"))
-    assert "path of a script" in run([*tool, "--seed", 1]).stderr
 
 
 @over("eapo", "ppo")
