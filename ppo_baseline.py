@@ -848,7 +848,8 @@ def make_vector_env(args: Args, seeds: list[int], wrappers: Any = (), **options:
         return OnlySuccess(env)
 
     sys.path += {os.getcwd()} - set(sys.path)  # where my_module is likely to be
-    vector = gym.vector.AsyncVectorEnv if args.job.async_envs else gym.vector.SyncVectorEnv
+    forked = partial(gym.vector.AsyncVectorEnv, context="fork")  # keeps our registry and signals
+    vector = forked if args.job.async_envs else gym.vector.SyncVectorEnv
     return vector([partial(make_env, seed) for seed in seeds])
 
 
@@ -1136,7 +1137,7 @@ class Evaluator:
         for _ in range(job.eval_max_steps):
             self.poll()
             live = np.flatnonzero(playing | (not self.task.pooled))  # envpool can step a subset
-            rows = live if self.task.pooled and not job.graphs else np.arange(len(obs))
+            rows: Any = live if self.task.pooled and not job.graphs else np.arange(len(obs))
             step, ours, counted = self.act(obs[rows]), rows.searchsorted(slots[live]), playing[live]
             envs.send(step["env_actions"].cpu()[ours], live)
             scores["episodic_return"][live] += envs.receive()["rewards"] * counted
@@ -1314,7 +1315,7 @@ def describe_run(args: Args) -> dict[str, Any]:
             "cpu": torch.cpu.get_capabilities()["cpu_name"],
             "cores": os.cpu_count(),
             "threads": args.job.threads,
-            "bf16": args.job.autocast.args[2],
+            "bf16": args.job.autocast.args[2],  # type: ignore[attr-defined]
             "python": sys.version.split()[0],
         },
         "finished": False,

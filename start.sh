@@ -5,10 +5,18 @@
 #   ./start.sh -m pytest -n 2
 #
 # Only the tests, the linters and the benchmark bring in requirements-dev.txt.
-# TORCH=torch==2.11.0 picks the PyTorch release of a new .venv.
+# TORCH=torch==2.13.0 picks the PyTorch release of a new .venv.
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 venv=$root/.venv
+python=python$(<"$root/.python-version")
+
+fail() { echo "error: $1" >&2 && exit 1; }
+if [[ -d $venv ]]; then
+    [[ -d $venv/lib/$python ]] || fail "$venv was not made with $python: move it away or delete it"
+else
+    "$python" -V &>/dev/null || fail "this needs $python on the PATH"
+fi
 
 # Qt 5 is for Procgen; EGL and Mesa are for MuJoCo video; torch.compile builds with gcc.
 packages=(libqt5gui5 libegl1 libegl-mesa0 libgl1-mesa-dri gcc python3-venv python3-dev)
@@ -25,8 +33,7 @@ requirements=requirements.txt
 [[ $* =~ ^-m\ (pytest|ruff|mypy)|benchmark\.py ]] && requirements=requirements-dev.txt
 wanted=$(cat "$root/requirements.txt" "$root/$requirements")
 if [[ $wanted != "$(cat "$venv/installed-$requirements" 2>/dev/null)" ]]; then
-    python3 -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "needs Python 3.11+")'
-    python3 -m venv "$venv"
+    "$python" -m venv "$venv"
     "$venv/bin/pip" install "${TORCH:-torch}" -r "$root/$requirements" >&2
     echo "$wanted" >"$venv/installed-$requirements"
 fi

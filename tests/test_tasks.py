@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -183,14 +184,15 @@ def test_options_reach_the_back_end_that_has_them(options, pooled):
 
 
 @continuous
+@pytest.mark.parametrize("processes", ["--no-async-envs", "--async-envs"])
 def test_a_task_that_the_user_registers_again_is_the_one_that_runs(
-    experiment, tmp_path, monkeypatch
+    experiment, processes, monkeypatch
 ):
     mine = gym.envs.registration.EnvSpec(
         "Pendulum-v1", gym.spec("Pendulum-v1").entry_point, max_episode_steps=50
     )
     monkeypatch.setitem(gym.registry, "Pendulum-v1", mine)
-    folder = experiment.train(tmp_path / "run", "--env-id", "Pendulum-v1", "--num-evals", 1)
+    folder = experiment.train(Path("run"), "--env-id", "Pendulum-v1", "--num-evals", 1, processes)
     assert rows(folder)[-1]["eval/episodic_length"] == 50
 
 

@@ -1,6 +1,7 @@
 """Finds and reads run folders."""
 
 import dataclasses
+import multiprocessing
 import os
 import re
 from collections import defaultdict
@@ -174,6 +175,7 @@ def run_or_note(folder: Path, **options: Any) -> Run | str:
 
 def read_runs(roots: list[Path], **options: Any) -> tuple[list[Run], list[str]]:
     """The runs under the roots, with `read_run`'s options, and why each other one is left out."""
-    with ProcessPoolExecutor(min(usable_cores(), 8)) as pool:
+    fork = multiprocessing.get_context("fork")  # fresh workers would run the caller's script again
+    with ProcessPoolExecutor(min(usable_cores(), 8), fork) as pool:
         read = list(pool.map(partial(run_or_note, **options), find(roots), chunksize=8))
     return [x for x in read if isinstance(x, Run)], [x for x in read if isinstance(x, str)]

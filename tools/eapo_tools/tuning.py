@@ -131,7 +131,7 @@ def heat_maps(page: Page, ranking: Ranking) -> Figure | None:
         np.fmax.at(best, (y, x), iqms)
         image = axes.pcolormesh(range(x.max() + 1), range(y.max() + 1), best, norm=scale)
         if (x.max() + 1) * page.columns(len(pairs), 2.2) * 0.55 < page.width:  # room for numbers
-            for row, column in np.argwhere(np.isfinite(best)):
+            for row, column in np.argwhere(np.isfinite(best)).tolist():
                 colour = "black" if scale(value := best[row, column]) > 0.55 else "white"
                 axes.text(
                     column,
