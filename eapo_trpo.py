@@ -713,8 +713,7 @@ def make_vector_env(args: Args, seeds: list[int], wrappers: Any = (), **options:
         return OnlySuccess(env)
 
     sys.path += {os.getcwd()} - set(sys.path)  # where my_module is likely to be
-    forked = partial(gym.vector.AsyncVectorEnv, context="fork")  # keeps our registry and signals
-    vector = forked if args.job.async_envs else gym.vector.SyncVectorEnv
+    vector = gym.vector.AsyncVectorEnv if args.job.async_envs else gym.vector.SyncVectorEnv
     return vector([partial(make_env, seed) for seed in seeds])
 
 
@@ -830,6 +829,7 @@ def set_up_torch(args: Args) -> None:
         message = f"torch {torch.__version__} cannot use this GPU and its driver; add --no-cuda or"
         message += " install a build for the CUDA version that nvidia-smi shows"
         require("GPU 0" not in subprocess.getoutput("nvidia-smi -L"), message)
+    multiprocessing.set_start_method("fork", force=True)  # workers keep our registry and signals
     torch.manual_seed(args.seed)
     torch.set_num_threads(1 if cuda else args.job.threads)
     # "high" is TF32. "medium" sends float32 products to oneDNN, which on AMD is twice as fast as

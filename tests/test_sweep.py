@@ -167,10 +167,6 @@ def test_failures_are_named_finished_runs_skipped_and_the_report_reads_the_rest(
     assert "eapo_tau=-1/Hopper-v4/seed_1: missing" in text
 
 
-def processes_naming(folder):
-    return run(["grep", "-lsF", folder, *Path("/proc").glob("[0-9]*/cmdline")]).stdout.split()
-
-
 def test_an_interrupt_leaves_no_orphan_and_loses_no_run(tmp_path):
     grid = [
         "--script",
@@ -187,10 +183,11 @@ def test_an_interrupt_leaves_no_orphan_and_loses_no_run(tmp_path):
         try:
             logs = [folder / "metrics.jsonl" for folder in folders[:2]]
             wait_until(lambda: all(log.exists() and log.stat().st_size for log in logs))
-            assert processes_naming(tmp_path)
         finally:
             process.send_signal(signal.SIGINT)
-    assert (process.returncode, processes_naming(tmp_path)) == (130, [])
+    assert process.returncode == 130
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
     reached = [rows(folder)[-1]["global_step"] for folder in folders[:2]]
     assert [checkpoint(folder)["progress"]["global_step"] for folder in folders[:2]] == reached
 

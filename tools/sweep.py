@@ -10,6 +10,7 @@ Whatever follows a lone -- goes to every run unchanged.
 import dataclasses
 import itertools
 import math
+import multiprocessing
 import os
 import re
 import signal
@@ -197,6 +198,7 @@ def execute(todo: list[Job], args: Args) -> None:
         job.prepare()
     for signum in signal.SIGINT, signal.SIGTERM:
         signal.signal(signum, signal.default_int_handler)
+    multiprocessing.set_start_method("fork", force=True)  # or tqdm's lock starts a helper process
     with tqdm(total=len(todo), unit="run", smoothing=0, disable=None) as bar:
         ended = itertools.count(1)
 
